@@ -1,0 +1,19 @@
+"""Exact, fast and differentiable quantile and expectile regression in JAX."""
+
+from jqr.checks import FitWarning
+from jqr.expectiles import distribution_expectile, expectile
+from jqr.local.fit import local_expectile, local_quantile
+from jqr.local.result import LocalFit
+from jqr.local.selection import Selection, bandwidth_score, select_bandwidth
+
+__all__ = [
+    "FitWarning",
+    "LocalFit",
+    "Selection",
+    "bandwidth_score",
+    "distribution_expectile",
+    "expectile",
+    "local_expectile",
+    "local_quantile",
+    "select_bandwidth",
+]

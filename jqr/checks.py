@@ -1,0 +1,96 @@
+"""Checks on arguments. They pass traced values unseen, since nothing may raise in compiled code."""
+
+import warnings
+from collections.abc import Callable, Collection
+from inspect import currentframe
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jqr.precision import AnyArray, is_traced
+
+
+class FitWarning(UserWarning):
+    """A result is incomplete or in doubt; the message says how much of it, and what to try."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the caller's own line."""
+    frame, level, package = currentframe(), 1, Path(__file__).parent
+    while frame and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def numbers(name: str, values: Any) -> AnyArray:
+    """A JAX array as it is, and anything else as NumPy float64 with NaN for missing values."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], jax.Array):
+        values = jnp.asarray(values) if is_traced(values) else values
+    if getattr(getattr(values, "dtype", None), "kind", "f") in "cmM":
+        raise ValueError(f"{name} must hold real numbers, not {values.dtype}; convert it first.")
+    if isinstance(values, jax.Array):
+        return values
+    try:
+        if np.ma.isMaskedArray(values):
+            return values.astype(np.float64).filled(np.nan)
+        return np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must hold numbers, with NaN where one is missing: {error}"
+        ) from None
+
+
+def require(name: str, values: Any, holds: Callable[[np.ndarray], Any], rule: str) -> AnyArray:
+    """`values` as numbers, after checking that each obeys the rule."""
+    values = numbers(name, values)
+    if not is_traced(values):
+        seen = np.asarray(values)
+        broken = seen[~holds(seen)]
+        if broken.size:
+            raise ValueError(f"{name} must be {rule}, but it holds {broken[0]:g}.")
+    return values
+
+
+def levels(tau: Any) -> AnyArray:
+    rule = "strictly between 0 and 1 (write 90% as 0.9)"
+    return require("tau", tau, lambda tau: (tau > 0) & (tau < 1), rule)
+
+
+def positive(name: str, values: Any) -> AnyArray:
+    return require(name, values, lambda v: (v > 0) & (v < np.inf), "positive and finite")
+
+
+def non_negative(name: str, values: Any) -> AnyArray:
+    return require(name, values, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")
+
+
+def not_infinite(name: str, values: Any) -> AnyArray:
+    return require(name, values, lambda v: ~np.isinf(v), "finite, or NaN where it is missing")
+
+
+def weights(values: Any) -> AnyArray:
+    return require("weights", values, lambda w: ~(w < 0) & ~np.isinf(w), "finite and at least 0")
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(
+        isinstance(value, type(choice) | np.generic) and value == choice for choice in choices
+    ):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def common_shape(**arrays: AnyArray) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        shapes = " and ".join(f"{name} {a.shape}" for name, a in arrays.items() if a.shape)
+        raise ValueError(
+            f"The shapes of {shapes} do not broadcast. For every pairing, pass tau[:, None]."
+        ) from None

@@ -1,0 +1,48 @@
+"""The `jqr` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+
+import jax
+from cyclopts import App, CycloptsError
+from platformdirs import user_cache_path
+
+from jqr.checks import FitWarning
+from jqr.cli.smooth import smooth
+
+app = App("jqr", help="Quantile and expectile regression.", version=lambda: version("jqr"))
+app.command(smooth)
+
+
+def _keep_compiled_code() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        with suppress(OSError):  # Without a cache folder jqr is only slower.
+            folder = user_cache_path("jqr", ensure_exists=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake is one line on standard error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", FitWarning)
+        warnings.showwarning = lambda message, *_: print(
+            f"jqr: warning: {message}", file=sys.stderr
+        )
+        try:
+            command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+            command(*bound.args, **bound.kwargs)
+        except (CycloptsError, ValueError, OSError) as error:
+            print(f"jqr: error: {' '.join(str(error).split())}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+    return 0
+
+
+def main() -> None:
+    _keep_compiled_code()
+    sys.exit(run())

@@ -1,0 +1,82 @@
+"""Dealing a sweep out to lanes, and collecting what they find."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jqr.local.layout import Layout
+from jqr.local.walk import Solver, walk
+from jqr.local.windows import Table, Target
+from jqr.precision import AnyArray, constant, namespace, run_jobs, workers
+
+_SHORT_WALK = 48  # Below this many points a walk is mostly its cold start.
+
+
+def _parts(layout: Layout, members: int, points: int, jobs: int) -> int:
+    """Into how many walks to cut each member's points, so that whole groups of lanes are busy."""
+    fewest = -(-points // layout.stretch)
+    team = layout.lanes * max(1, min(jobs, members * points // (_SHORT_WALK * layout.lanes)))
+    rounds = -(-members * fewest // team)
+    if layout.rows > 2**10 and members * points >= 2 * team * _SHORT_WALK:
+        rounds = max(rounds, 2)  # With more groups, the windows within each are more alike.
+    return max(1, min(points, rounds * team // members))
+
+
+def solve_all(
+    solver: Solver, layout: Layout, table: Table, targets: Target, wanted: AnyArray, count: AnyArray
+) -> Any:
+    """Fit each `wanted` member at the first `count` of the points, which are sorted.
+
+    The fields of `targets` are vectors, over the points or over the members. The arrays of the
+    result are (members, kinds, points).
+    """
+    table, targets = constant((table, targets))
+    xp = namespace(table)
+    members, points = len(wanted), len(targets.point)
+    parts = _parts(layout, members, points, workers() if xp is np else 1)
+    width = -(-points // parts)
+    parts = -(-points // width)
+    groups = -(-members * parts // layout.lanes)
+
+    # Lanes of a group wait for each other, so they should have windows of about the same size.
+    member, part = np.divmod(np.arange(members * parts), parts)
+    middle = targets.point[np.minimum(part * width + width // 2, points - 1)]
+    span = targets.bandwidth[member] * min(solver.kernel.reach, 10)
+    cost = xp.searchsorted(table.x, middle + span) - xp.searchsorted(table.x, middle - span)
+    cost = xp.minimum(cost, table.size - xp.searchsorted(table.x, middle - span))
+    order = xp.argsort(xp.where(wanted[member], -cost, 1), stable=True)
+    task = xp.pad(order, (0, groups * layout.lanes - len(order)), "edge").reshape(groups, -1, 1)
+    member, first = task // parts, task % parts * width
+    real = np.arange(task.size).reshape(task.shape) < len(order)
+    length = xp.where(wanted[member] & real, xp.clip(count - first, 0, width), 0).astype(xp.int32)
+
+    def run(table: Table, targets: Target, member: Any, first: Any, length: Any) -> Any:
+        index = xp.minimum(first + np.arange(layout.stretch if xp is np else width), points - 1)
+        own = jax.tree.map(lambda values: values[index], targets[:2])
+        lanes = Target(*own, *(values[member] for values in targets[2:]))
+        fits = walk(solver, layout, table, lanes, length)
+        return jax.tree.map(lambda values: xp.asarray(values)[:, :, :width], fits)
+
+    if xp is np:
+        found = run_jobs(
+            partial(run, table, targets), list(zip(member, first, length, strict=True))
+        )
+        fits = jax.tree.map(lambda *groups: np.stack(groups), *found)
+    else:
+        # A batched loop would copy its whole output at every step; one after another is faster.
+        @jax.custom_batching.sequential_vmap
+        def run_groups(table: Table, targets: Target, *plan: Any) -> Any:
+            return lax.map(lambda group: run(table, targets, *group), plan)
+
+        fits = run_groups(table, targets, member, first, length)
+
+    def collect(values: AnyArray) -> AnyArray:
+        kinds = values.shape[2]
+        values = values.reshape(-1, kinds, width)[xp.argsort(order)]
+        values = values.reshape(members, parts, kinds, width).swapaxes(1, 2)
+        return values.reshape(members, kinds, -1)[:, :, :points]
+
+    return jax.tree.map(collect, fits)

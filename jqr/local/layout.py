@@ -1,0 +1,54 @@
+"""The static sizes of a compiled sweep. They change its speed and never its results."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Layout(NamedTuple):
+    rows: int  # Length of the padded table.
+    lanes: int  # Walks made in step with one another.
+    stretch: int  # Most points in one walk.
+    block: int  # Rows read at a time from a window.
+    run: int  # Most points served by one screen, and the rows it keeps at each kink.
+    groups: int  # A screen keeps the `depth` rows nearest the line in each of `groups`.
+    depth: int
+    look: int  # Points that one step can certify.
+    bins: int  # Most bins of rows behind the pilot curves.
+    anticipate: bool  # Whether to guess the next line where points are many rows apart.
+
+
+# Tuned on a CPU. Wider windows repay longer runs, more candidates and more compiling.
+_CPU = (
+    Layout(2**10, 16, 512, block=64, run=28, groups=8, depth=8, look=4, bins=128, anticipate=False),
+    Layout(
+        2**14, 16, 2048, block=256, run=60, groups=16, depth=8, look=4, bins=1024, anticipate=False
+    ),
+    Layout(
+        2**17, 16, 16384, block=512, run=120, groups=32, depth=8, look=8, bins=4096, anticipate=True
+    ),
+    Layout(
+        2**20,
+        16,
+        16384,
+        block=1024,
+        run=248,
+        groups=64,
+        depth=12,
+        look=8,
+        bins=4096,
+        anticipate=True,
+    ),
+)
+# A step takes a GPU about as long for thousands of lanes as for one, so its walks are short.
+_GPU_LANES, _GPU_STRETCH = 2048, 512
+
+
+def layout_for(rows: int) -> Layout:
+    """One layout serves a wide range of `rows`, so that another sample seldom recompiles."""
+    layout = next((layout for layout in _CPU if rows + layout.block <= layout.rows), _CPU[-1])
+    layout = layout._replace(rows=max(layout.rows, 1 << (rows + layout.block - 1).bit_length()))
+    if jax.default_backend() == "cpu":
+        return layout
+    stretch = min(layout.stretch, _GPU_STRETCH)
+    return layout._replace(lanes=_GPU_LANES, stretch=stretch)

@@ -1,0 +1,150 @@
+"""The result of a local fit."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jqr import checks, crossing
+from jqr.local import intervals
+from jqr.local.sample import sorted_table
+from jqr.local.setting import Setting
+from jqr.local.sweep import Certificate
+from jqr.precision import AnyArray, constant, is_traced
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class LocalFit:
+    """Local quantile or expectile curves. Arrays over points have the batch shape, then theirs.
+
+    Attributes:
+        fitted: Each level's own solution at the points. Unlike `predict`, these curves may cross.
+        slope: The slope of each local line; 0 for a constant, or where the window has one x.
+        leverage: The weight that a fit gives to its own row, or with `at` to the rows at that x.
+        converged: Whether each fit is the minimiser. It is false where the fit is NaN.
+        certificate: The proof of that for exact quantile fits, and otherwise None.
+        tau, bandwidth, smoothing: What each curve was made with, in the batch shape.
+    """
+
+    fitted: AnyArray
+    slope: AnyArray
+    leverage: AnyArray
+    converged: AnyArray
+    certificate: Certificate | None
+    tau: AnyArray
+    bandwidth: AnyArray
+    smoothing: AnyArray
+    setting: Setting
+    points: AnyArray | None  # `at` in standard units.
+
+    def predict(self, x_new: Any = None, *, rearrange: bool = True) -> AnyArray:
+        """The curves at `x_new`, by default at the fit's own points.
+
+        Each point gets its own local fit. Curves of different levels are sorted so that they do
+        not cross, unless `rearrange` is false.
+        """
+        curves = self.fitted
+        if x_new is not None:
+            setting = self.setting.joined(x_new)
+            curves = evaluate(setting, setting.sample.points("x_new", x_new)).fitted
+        return crossing.rearrange(curves, self.setting.tau, self.tau.shape) if rearrange else curves
+
+    def interval(
+        self, new: Any = None, *, coverage: float = 0.95, simultaneous: bool = False
+    ) -> tuple[AnyArray, AnyArray]:
+        """Confidence limits for the true curves at `new`, by default at the fit's own points.
+
+        They allow for the bias of smoothing and for a scale that changes with x, and contain
+        `predict(new)`. `simultaneous` limits hold for the whole range of x at once.
+        """
+        rule = "one number strictly between 0 and 1"
+        coverage = checks.require(
+            "coverage", coverage, lambda c: (c > 0) & (c < 1) & (c.ndim == 0), rule
+        )
+        curves, setting = self.predict(new), self.setting.joined(new, coverage)
+        sample, batch = setting.sample, self.tau.shape
+        xp, y_scale = sample.precision.xp, jax.tree.map(sample.precision.cast, sample.y_scale)
+        own = sample.x if self.points is None else self.points
+        points = sample.precision.cast(own) if new is None else sample.points("new", new)
+        asked = constant((setting.tau.ravel(), points.ravel(), sample.precision.cast(1 - coverage)))
+        found = intervals.posterior(
+            sorted_table(sample), *asked, loss=setting.method.loss, simultaneous=bool(simultaneous)
+        )
+        levels = (1,) * (len(batch) - setting.tau.ndim) + setting.tau.shape
+        standard = constant(y_scale.apply(xp.reshape(curves, (*batch, -1))))
+        half = intervals.half_widths(standard, *(values.reshape(*levels, -1) for values in found))
+        half = y_scale.unit * half.reshape(curves.shape)
+        return curves - half, curves + half
+
+    def plot(self, ax: "Axes | None" = None, *, coverage: float | None = None) -> "Axes":
+        """Draw the data and the curves, and with `coverage` their pointwise intervals."""
+        from jqr.plots.local import plot_fit
+
+        return plot_fit(self, ax, coverage)
+
+    def __repr__(self) -> str:
+        method = self.setting.method
+        kind = f"Local {'linear' if method.degree else 'constant'} {method.loss} fit, {method.kernel} kernel"
+        if not isinstance(self.fitted, np.ndarray | jax.Array) or is_traced(self):
+            return f"<{kind}>"
+        lines = [
+            f"{kind}: {checks.count(self.fitted.size, 'fit')}, {int(self.converged.sum()):,} converged"
+        ]
+        lines.append(f"{'tau':>8} {'bandwidth':>11} {'smoothing':>11}")
+        curves = list(zip(*map(np.ravel, (self.tau, self.bandwidth, self.smoothing)), strict=True))
+        lines += [f"{tau:8.4g} {h:11.4g} {width:11.4g}" for tau, h, width in curves[:12]]
+        return "\n".join(
+            lines + ([f"  and {len(curves) - 12:,} more curves"] if len(curves) > 12 else [])
+        )
+
+
+def evaluate(setting: Setting, at: AnyArray | None) -> LocalFit:
+    """Fit the curves at the standard points `at`, or at the rows, and warn of what went wrong."""
+    sample, fits = setting.sample, setting.sweep(at)
+    x_scale, y_scale = jax.tree.map(sample.precision.cast, (sample.x_scale, sample.y_scale))
+    tau, bandwidth, width = jax.tree.map(
+        lambda values: values.reshape(setting.batch), setting.members()
+    )
+    fit = LocalFit(
+        y_scale.undo(fits.value),
+        fits.slope * (y_scale.unit / x_scale.unit),
+        fits.leverage,
+        fits.converged,
+        fits.certificate,
+        tau,
+        bandwidth * x_scale.unit,
+        0 * tau if width is None else width * y_scale.unit,
+        setting,
+        at,
+    )
+    if not is_traced(fit) and not np.asarray(fit.converged).all():
+        _report(fit)
+    return fit
+
+
+def _report(fit: LocalFit) -> None:
+    sample, method = fit.setting.sample, fit.setting.method
+    x, used = np.asarray(sample.x), np.asarray(sample.weight) > 0
+    points = np.where(used, x, np.nan) if fit.points is None else np.asarray(fit.points)
+    missing = np.isnan(np.asarray(fit.fitted))
+    empty = missing & ~np.isnan(points)
+    if empty.any():
+        lonely, x = np.broadcast_to(points, empty.shape)[empty], np.sort(x[used])
+        after = np.searchsorted(x, lonely)
+        gaps = np.minimum(*(abs(x.take(after - side, mode="clip") - lonely) for side in (0, 1)))
+        needed = gaps.max() * float(sample.x_scale.unit) / (1 if method.shape.kinks else 10)
+        checks.warn(
+            f"{checks.count(empty.sum(), 'fit')} had no row in the window and gave NaN. "
+            f"A bandwidth above {needed:.6g}{'' if sample.epoch is None else ' seconds'} fills every window."
+        )
+    failed = (~np.asarray(fit.converged) & ~missing).sum()
+    if failed:
+        cure = 'solver="exact"' if method.solver == "irls" else "float64 data or more smoothing"
+        checks.warn(
+            f"{failed:,} of {missing.size:,} fits did not converge; see `converged`. Try {cure}."
+        )

@@ -1,0 +1,78 @@
+"""A batch of curves to be fitted: the sample, and each curve's level, bandwidth and width."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqr import checks
+from jqr.local.sample import Sample
+from jqr.local.sweep import Fits, Method, sweep
+from jqr.precision import AnyArray, is_traced
+
+# A fit takes about 150 bytes while it is collected, so a sweep of this many needs about 15 GB.
+MAX_FITS = 100_000_000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Setting:
+    """Everything that determines a batch of curves, in standard units."""
+
+    sample: Sample
+    tau: AnyArray
+    bandwidth: AnyArray
+    smoothing: AnyArray | None  # None stands for the exact loss.
+    method: Method = field(metadata={"static": True})
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        widths = {} if self.smoothing is None else {"smoothing": self.smoothing}
+        return checks.common_shape(tau=self.tau, bandwidth=self.bandwidth, **widths)
+
+    def members(self) -> tuple[AnyArray, AnyArray, AnyArray | None]:
+        """The level, bandwidth and width of each curve, as vectors."""
+        precision, batch = self.sample.precision, self.batch
+        return jax.tree.map(
+            lambda values: precision.xp.broadcast_to(precision.cast(values), batch).ravel(),
+            (self.tau, self.bandwidth, self.smoothing),
+        )
+
+    def joined(self, *others: Any) -> "Setting":
+        return replace(self, sample=self.sample.joined(*others))
+
+    def sweep(self, at: AnyArray | None = None, leave_out: bool = False) -> Fits:
+        """The fits, shaped as the batch followed by the points."""
+        shape = self.batch + (self.sample.x.shape if at is None else at.shape)
+        if math.prod(shape) > MAX_FITS:
+            raise ValueError(
+                f"This asks for {math.prod(shape):,} fits, and one call makes up to {MAX_FITS:,}. "
+                "Use fewer levels, bandwidths or evaluation points (`at`) at a time."
+            )
+        if not math.prod(self.batch):
+            raise ValueError("tau, bandwidth and smoothing must each hold at least one value.")
+        xp = self.sample.precision.xp
+        # A missing point costs nothing, and stands in where there is none.
+        points = (
+            None
+            if at is None
+            else xp.pad(at.ravel(), (0, int(not at.size)), constant_values=np.nan)
+        )
+        fits = sweep(self.sample, *self.members(), points, method=self.method, leave_out=leave_out)
+        return jax.tree.map(
+            lambda v: v[:, : None if at is None else at.size].reshape(shape + v.shape[2:]), fits
+        )
+
+
+def read_widths(sample: Sample, method: Method, smoothing: Any) -> AnyArray | None:
+    """`smoothing` in standard units, or None if it plainly means the exact loss."""
+    if smoothing is None:
+        return None
+    widths = checks.non_negative("smoothing", smoothing)
+    if not is_traced(widths) and not widths.shape and not np.asarray(widths):
+        return None
+    if method.loss == "expectile":
+        raise ValueError("smoothing is for quantiles: the expectile loss is smooth as it is.")
+    return sample.widths(widths)

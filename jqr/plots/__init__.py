@@ -1,0 +1,1 @@
+"""Figures. Matplotlib loads with this package, on the first plot."""

@@ -1,0 +1,40 @@
+"""What all figures share."""
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+
+_MOST_DOTS = 20_000  # Beyond this a cloud shows nothing more, and only slows the drawing.
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(7, 4.5), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def colours(count: int) -> np.ndarray:
+    """An ordered palette that survives colour blindness and greyscale."""
+    return matplotlib.colormaps["viridis"](np.linspace(0, 0.85, count) if count > 1 else [0.25])
+
+
+def plain(text: object) -> str:
+    """A user's text, safe from being read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """The data, faint enough for curves to stand out."""
+    shown = np.random.default_rng(0).permutation(len(x))[:_MOST_DOTS]
+    size, alpha = np.clip(4000 / len(shown), 2, 12), np.clip(20 / len(shown) ** 0.5, 0.2, 0.7)
+    ax.scatter(x[shown], y[shown], size, "0.55", alpha=alpha, linewidths=0, rasterized=True)
+
+
+def legend(ax: Axes) -> None:
+    """List the curves from the top down, as levels lie, unless there are too many to tell apart."""
+    count = len(ax.get_legend_handles_labels()[0])
+    if 0 < count <= 20:
+        ax.legend(frameon=False, reverse=True, fontsize="small", ncols=1 + (count > 10))

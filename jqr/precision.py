@@ -1,0 +1,118 @@
+"""Where a call runs, and in what precision. Nothing else in jqr decides this.
+
+NumPy input is prepared with NumPy, and its compiled parts run in 64-bit mode on worker threads,
+which also keeps them clear of any transform that the caller has open. JAX input, or any traced
+argument, stays in JAX, in the caller's dtype and under the caller's settings.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# An array of either library. The type checker cannot follow code that is generic over the two.
+AnyArray = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of the values holds a JAX array, else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
+
+
+def constant(value: Any) -> Any:
+    """The value, without its derivatives."""
+    return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+class Precision(NamedTuple):
+    xp: Any
+    dtype: Any
+
+    @staticmethod
+    def of(data: Sequence[Any], others: Sequence[Any] = ()) -> "Precision":
+        """JAX if any of the `data` is a JAX array or anything is traced, else NumPy float64."""
+        arrays = [value for value in data if isinstance(value, jax.Array)]
+        if not arrays:
+            listed = [value for value in others if isinstance(value, jax.Array | list | tuple)]
+            arrays = [leaf for leaf in jax.tree.leaves(listed) if isinstance(leaf, jax.core.Tracer)]
+        if not arrays:
+            return Precision(np, np.dtype(np.float64))
+        return Precision(jnp, jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32))
+
+    def cast(self, value: Any) -> AnyArray:
+        return self.xp.asarray(value, self.dtype)
+
+
+def portable(function: F) -> F:
+    """Run code written for either library: as it is on NumPy arrays, compiled on JAX arrays.
+
+    Keyword-only arguments are static.
+    """
+    compiled = jax.jit(function, static_argnames=_keywords(function))
+
+    @functools.wraps(function)
+    def call(*args: Any, **static: Any) -> Any:
+        if namespace(args) is jnp:
+            return compiled(*args, **static)
+        with np.errstate(all="ignore"):
+            return function(*args, **static)
+
+    return cast(F, call)
+
+
+def compiled(function: F) -> F:
+    """Compile JAX code, so that NumPy arguments give float64 NumPy results.
+
+    Keyword-only arguments are static.
+    """
+    jitted = jax.jit(function, static_argnames=_keywords(function))
+
+    @functools.wraps(function)
+    def call(*args: Any, **static: Any) -> Any:
+        if namespace(args) is jnp:
+            return jitted(*args, **static)
+        return run_jobs(functools.partial(jitted, **static), [args])[0]
+
+    return cast(F, call)
+
+
+def _keywords(function: Callable[..., Any]) -> tuple[str, ...]:
+    code = function.__code__
+    return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+
+
+def workers() -> int:
+    """How many compiled jobs the default device can usefully run at once."""
+    if jax.default_backend() != "cpu":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """`function(*job)` for each job, in 64-bit mode. A terminal gets a progress bar on long work."""
+    from tqdm.auto import tqdm
+
+    device = jax.config.jax_default_device
+
+    def run(job: tuple[Any, ...]) -> Any:
+        with jax.enable_x64(True), jax.default_device(device):
+            return jax.device_get(function(*job))
+
+    pool = ThreadPoolExecutor(workers())
+    try:
+        results = pool.map(run, jobs)
+        if len(jobs) <= workers():
+            return list(results)
+        return list(tqdm(results, "Fitting", len(jobs), leave=False, delay=2, disable=None))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

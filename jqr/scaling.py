@@ -1,0 +1,39 @@
+"""Standard units that lose nothing, so that no tolerance in jqr depends on the data's own."""
+
+from typing import NamedTuple
+
+from jqr.precision import AnyArray, constant, namespace, portable
+
+
+class Scale(NamedTuple):
+    """value = shift + unit * standard. The unit is a power of two."""
+
+    shift: AnyArray
+    unit: AnyArray
+
+    def apply(self, values: AnyArray) -> AnyArray:
+        return (values - self.shift) / self.unit
+
+    def undo(self, values: AnyArray) -> AnyArray:
+        return self.shift + self.unit * values
+
+
+@portable
+def scale_of(values: AnyArray, used: AnyArray, *, robust: bool = False) -> Scale:
+    """A scale that changes no digit of the values that are `used`.
+
+    They are shifted only if all lie within a factor of two of each other, where subtraction is
+    exact; otherwise their spread is already about their size. The unit follows the largest value,
+    or with `robust` the typical one.
+    """
+    xp = namespace(values, used)
+    values = constant(values)
+    low, high = xp.where(used, values, xp.inf).min(), xp.where(used, values, -xp.inf).max()
+    shift = xp.where((high <= 2 * low) & (low <= high), low, xp.where(low >= 2 * high, high, 0))
+    shift = xp.where(used.any(), shift, 0)
+    sizes = xp.where(used, abs(values - shift), 0)
+    if robust:
+        exponent = xp.frexp(sizes)[1].sum() // xp.maximum((sizes > 0).sum(), 1)
+    else:
+        exponent = xp.frexp(sizes.max())[1]
+    return Scale(shift, xp.ldexp(xp.ones_like(shift), exponent))

@@ -1,0 +1,152 @@
+"""Simulated data with a known truth, and the oracles that judge a curve against it.
+
+>>> model = abberger(1)
+>>> x, y = model.sample(seed=0)
+>>> model.excess_risk(x, model.quantile(x, 0.75), 0.75)
+np.float64(0.0)
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy import optimize, stats
+
+Curve = Callable[[np.ndarray], Any]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """An error distribution, by its cdf and the integral of its cdf, E (t - error)+."""
+
+    draw: Callable[[np.random.Generator, int], np.ndarray]
+    cdf: Curve
+    shortfall: Curve
+
+    @cache  # noqa: B019  The few instances live as long as the module.
+    def quantile(self, tau: float) -> float:
+        return optimize.brentq(lambda t: self.cdf(t) - tau, -1e6, 1e6, xtol=1e-14)
+
+
+def _normal_mixture(*parts: tuple[float, float, float]) -> Errors:
+    """Components are (share, mean, standard deviation)."""
+    shares, means, sds = np.transpose(parts)
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        which = rng.choice(len(parts), n, p=shares)
+        return rng.normal(means[which], sds[which])
+
+    def shortfall(t: np.ndarray) -> np.ndarray:
+        z = (np.asarray(t)[..., None] - means) / sds
+        return (z * stats.norm.cdf(z) + stats.norm.pdf(z)) @ (shares * sds)
+
+    return Errors(
+        draw, lambda t: stats.norm.cdf(np.asarray(t)[..., None], means, sds) @ shares, shortfall
+    )
+
+
+def _lognormal_shortfall(t: np.ndarray) -> np.ndarray:
+    value = np.maximum(t + 1, 1e-300)
+    return value * stats.norm.cdf(np.log(value)) - np.exp(0.5) * stats.norm.cdf(np.log(value) - 1)
+
+
+ERRORS = {
+    "normal": _normal_mixture((1, 0, 1)),
+    "t3": Errors(
+        lambda rng, n: rng.standard_t(3, n),
+        lambda t: stats.t.cdf(t, 3),
+        lambda t: t * stats.t.cdf(t, 3) + (3 + t**2) / 2 * stats.t.pdf(t, 3),
+    ),
+    "lognormal": Errors(
+        lambda rng, n: rng.lognormal(size=n) - 1,
+        lambda t: stats.lognorm.cdf(t + 1, 1),
+        _lognormal_shortfall,
+    ),
+    "mixture": _normal_mixture((0.7, -0.6, 0.5), (0.3, 1.4, 0.7)),
+    "exponential": Errors(
+        lambda rng, n: rng.exponential(size=n) - 1,
+        lambda t: stats.expon.cdf(t + 1),
+        lambda t: np.maximum(t + 1, 0) - stats.expon.cdf(t + 1),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    """y = location(x) + scale(x) error, at the x that `design(rng)` gives.
+
+    The oracles take curves whose last axis runs over `x`, and return a loss for each curve.
+    """
+
+    design: Callable[[np.random.Generator], np.ndarray]
+    location: Curve
+    scale: Curve
+    errors: Errors
+
+    def sample(self, seed: Any) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(seed)
+        x = self.design(rng)
+        return x, self.location(x) + self.scale(x) * self.errors.draw(rng, len(x))
+
+    def quantile(self, x: np.ndarray, tau: float) -> np.ndarray:
+        return self.location(x) + self.scale(x) * self.errors.quantile(tau)
+
+    def expectile(self, x: np.ndarray, tau: float) -> np.ndarray:
+        mean = 1e4 - self.errors.shortfall(np.float64(1e4))
+
+        def balance(t: float) -> float:
+            below = self.errors.shortfall(np.float64(t))
+            return tau * (below + mean - t) - (1 - tau) * below
+
+        return self.location(x) + self.scale(x) * optimize.brentq(balance, -1e3, 1e3)
+
+    def ase(self, x: np.ndarray, curves: np.ndarray, tau: float) -> np.ndarray:
+        """The average squared error."""
+        return np.mean((curves - self.quantile(x, tau)) ** 2, axis=-1)
+
+    def aawe(self, x: np.ndarray, curves: np.ndarray, tau: float) -> np.ndarray:
+        """The average asymmetrically weighted error: the expected check loss, up to a constant."""
+        standard = (curves - self.location(x)) / self.scale(x)
+        return np.mean(self.scale(x) * self.errors.shortfall(standard) - tau * curves, axis=-1)
+
+    def excess_risk(self, x: np.ndarray, curves: np.ndarray, tau: float) -> np.ndarray:
+        """How much more check loss the curves expect on new responses than the true one does."""
+        return self.aawe(x, curves, tau) - self.aawe(x, self.quantile(x, tau), tau)
+
+
+def abberger(model: int, n: int = 400, *, stretch: bool = False) -> Model:
+    """Abberger's Model I or II on x = 1..n. With `stretch`, x = 1..n spans what 1..400 did."""
+    if model not in (1, 2):
+        raise ValueError(f"model must be 1 or 2, not {model!r}.")
+    pace = 400 / n if stretch else 1
+
+    def scale(x: np.ndarray) -> np.ndarray:
+        t = pace * x
+        return 1 / (1.5 + np.sin(2 * np.pi * t / 100) if model == 1 else 10 * np.exp(-t / 200))
+
+    return Model(lambda _: np.arange(1.0, n + 1), np.zeros_like, scale, ERRORS["exponential"])
+
+
+CURVES: dict[str, Curve] = {
+    "smooth": lambda x: 2 * np.sin(2 * np.pi * x) + x,
+    "peaked": lambda x: 2 * x + 4 * np.exp(-(((x - 0.45) / 0.05) ** 2)),
+    "linear": lambda x: 3 * x,
+}
+SCALES: dict[str, Curve] = {
+    "even": np.ones_like,
+    "growing": lambda x: 0.3 + 1.5 * x,
+    "waving": lambda x: np.exp(0.7 * np.sin(3 * np.pi * x)),
+}
+
+
+def scenario(n: int, curve: str, scale: str, errors: str, clustered: bool = False) -> Model:
+    """A model on x in [0, 1], from the names in `CURVES`, `SCALES` and `ERRORS`."""
+
+    def design(rng: np.random.Generator) -> np.ndarray:
+        if not clustered:
+            return rng.uniform(size=n)
+        return rng.choice([0.1, 0.4, 0.52, 0.9], n) + 0.2 * (rng.beta(3, 3, n) - 0.5)
+
+    return Model(design, CURVES[curve], SCALES[scale], ERRORS[errors])

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from independent import KERNELS, asymmetric_least_squares, smoothed_line, wavy
+
+import jqr
+
+
+@pytest.mark.parametrize(
+    ("n", "kernel", "degree"),
+    [
+        (300, "epanechnikov", 1),
+        (300, "gaussian", 1),
+        (300, "tricube", 0),
+        (3000, "epanechnikov", 1),
+    ],
+)
+def test_expectiles_and_leverages_match_dense_least_squares(n, kernel, degree):
+    x, y = wavy(n)
+    tau, bandwidths, weights = np.array([0.01, 0.5, 0.8]), [0.03, 0.4], 1 + x
+    options = {"kernel": kernel, "degree": degree, "weights": weights}
+    fit = jqr.local_expectile(x, y, tau[:, None], bandwidths, **options)
+    assert fit.converged.all()
+    for level, width, row in np.ndindex(3, 2, 30):
+        dx = x - x[row]
+        design = np.vander(dx, degree + 1, increasing=True)
+        weight = weights * KERNELS[kernel](dx / bandwidths[width])
+        line, weight = asymmetric_least_squares(design, y, weight, tau[level])
+        leverage = np.linalg.inv(design.T * weight @ design)[0, 0] * weight[row]
+        found = [values[level, width, row] for values in (fit.fitted, fit.slope, fit.leverage)]
+        np.testing.assert_allclose(found, [line[0], degree * line[-1], leverage], atol=1e-9)
+
+
+@pytest.mark.parametrize("n", [300, 3000])
+def test_smoothed_quantiles_solve_their_equations(n):
+    x, y = wavy(n)
+    widths, bandwidths = np.array([0.01, 0.3]), [0.05, 0.5]
+    fit = jqr.local_quantile(x, y, 0.8, bandwidths, smoothing=widths[:, None])
+    assert fit.converged.all()
+    for width, band, row in np.ndindex(2, 2, 6):
+        weight = KERNELS["epanechnikov"]((x - x[row]) / bandwidths[band])
+        line = smoothed_line(x - x[row], y, weight, 0.8, widths[width])
+        found = fit.fitted[width, band, row], fit.slope[width, band, row]
+        np.testing.assert_allclose(found, line, atol=1e-8)
+
+
+def test_smoothing_tends_to_the_exact_fit_and_zero_is_it():
+    x, y = wavy(200)
+    fit = jqr.local_quantile(x, y, 0.3, 0.2, smoothing=[0, 1e-5])
+    np.testing.assert_array_equal(fit.fitted[0], jqr.local_quantile(x, y, 0.3, 0.2).fitted)
+    np.testing.assert_allclose(fit.fitted[1], fit.fitted[0], atol=2e-4)
+
+
+@pytest.mark.parametrize("y", [np.full(50, 2.5), 3 - np.arange(50) / 7], ids=["constant", "line"])
+def test_noiseless_data_are_reproduced(y):
+    for fit in (jqr.local_expectile, jqr.local_quantile):
+        for bandwidth in (0.5, 4, None):
+            np.testing.assert_allclose(
+                fit(np.arange(50), y, [0.1, 0.9], bandwidth).fitted, [y, y], atol=1e-9
+            )

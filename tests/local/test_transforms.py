@@ -1,0 +1,139 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from independent import wavy
+
+import jqr
+
+X, Y = wavy(150)
+AT = np.linspace(0.1, 0.9, 7)
+ARGUMENTS = {"x": X, "y": Y, "tau": 0.7, "bandwidth": 0.25, "at": AT, "weights": 1 + X}
+KINDS = {
+    "exact": (jqr.local_quantile, {}, ("x", "y", "at")),
+    "smoothed": (jqr.local_quantile, {"smoothing": 0.2}, (*ARGUMENTS, "smoothing")),
+    "expectile": (jqr.local_expectile, {}, tuple(ARGUMENTS)),
+}
+
+
+@pytest.fixture(autouse=True)
+def strict_ranks():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
+def summary(function, arguments):
+    fit = function(**arguments)
+    return (fit.fitted * AT).sum() + 0.1 * fit.slope.sum()
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_derivatives_match_finite_differences(kind, x64):
+    function, extra, names = KINDS[kind]
+    base, rng = ARGUMENTS | extra, np.random.default_rng(0)
+    ways = {name: rng.normal(size=np.shape(base[name])) for name in names}
+
+    def along(steps):
+        moved = {
+            name: base[name] + step * ways[name] for name, step in zip(names, steps, strict=True)
+        }
+        return summary(function, base | moved)
+
+    expected = [(along(step) - along(-step)) / 2e-7 for step in 1e-7 * np.eye(len(names))]
+    with jax.enable_x64(x64):
+        forward, reverse = jax.jit(lambda v: (jax.jacfwd(along)(v), jax.grad(along)(v)))(
+            jnp.zeros(len(names))
+        )
+        assert reverse.dtype == (jnp.float64 if x64 else jnp.float32)
+    np.testing.assert_allclose([forward, reverse], [expected] * 2, rtol=1e-5 if x64 else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x64"), [("exact", False), ("expectile", True), ("smoothed", False)]
+)
+def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
+    function, extra, _ = KINDS[kind]
+    xs, ys = np.stack([wavy(150, seed) for seed in range(3)], axis=1)
+    ys[0, 5], tau, bandwidth = np.nan, np.array([0.3, 0.8, 1.5]), np.array([0.2, 0.3, 0.2])
+
+    @jax.jit
+    def curve(x, y, tau, bandwidth):
+        return function(x, y, tau, bandwidth, at=AT, **extra).fitted
+
+    def total(*arguments):
+        return jnp.nansum(curve(*arguments))
+
+    with jax.enable_x64(x64):
+        data = xs, ys, tau, bandwidth
+        inside = jax.vmap(jax.jit(jax.value_and_grad(total, (1, 3))))(*data)
+        outside = jax.jit(jax.grad(lambda *data: jax.vmap(total)(*data).sum(), (1, 3)))(*data)
+    for member, rows in enumerate([np.arange(150) != 5, slice(None)]):
+        expected = function(
+            xs[member, rows], ys[member, rows], tau[member], bandwidth[member], at=AT, **extra
+        )
+        np.testing.assert_allclose(inside[0][member], expected.fitted.sum(), atol=1e-4)
+    for one, other in zip(inside[1], outside, strict=True):
+        assert np.isfinite(one).all() and not np.any(one[2])
+        np.testing.assert_allclose(one, other, atol=1e-4)
+    # Shifting y shifts each of the seven fits.
+    np.testing.assert_allclose(np.sum(outside[0], axis=1), [7, 7, 0], atol=1e-3)
+
+
+def test_float32_is_kept_and_certified_in_a_large_sample():
+    x, y = (values.astype(np.float32) for values in wavy(5000))
+    tau, bandwidths = np.array([[0.05], [0.5]]), np.array([0.01, 0.3])
+    expected = jqr.local_quantile(x, y, tau, bandwidths)
+    with jax.enable_x64(True):
+        fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), tau, bandwidths)
+        assert fit.fitted.dtype == fit.bandwidth.dtype == jnp.float32 and fit.converged.all()
+    assert np.mean(abs(np.asarray(fit.fitted) - expected.fitted) < 1e-5) > 0.98
+    np.testing.assert_allclose(fit.fitted, expected.fitted, atol=0.1)
+
+
+def test_numpy_data_keep_their_digits_beside_traced_arguments():
+    x = 1.7e9 + 1000 * X
+    expected = jqr.local_quantile(x, Y, 0.4, 200).fitted
+
+    @jax.jit
+    def both(bandwidth):
+        inside = jqr.local_quantile(x, Y, 0.4, 200).fitted
+        assert isinstance(inside, np.ndarray) and inside.dtype == np.float64
+        return jqr.local_quantile(x, Y, 0.4, bandwidth)
+
+    np.testing.assert_allclose(both(200.0).fitted, expected, atol=1e-4)
+
+
+def test_the_automatic_fit_is_traceable_and_its_choice_is_constant():
+    expected = jqr.local_quantile(X, Y, 0.7)
+
+    def curve(y):
+        fit = jqr.local_quantile(X, y, 0.7)
+        return fit.fitted.mean(), (fit.bandwidth, fit.interval(AT))
+
+    (_, (bandwidth, limits)), slope = jax.jit(jax.value_and_grad(curve, has_aux=True))(
+        jnp.asarray(Y)
+    )
+    np.testing.assert_allclose(bandwidth, expected.bandwidth, rtol=1e-4)
+    np.testing.assert_allclose(limits, expected.interval(AT), atol=5e-3)
+    np.testing.assert_allclose(slope.sum(), 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("criterion", "options"), [("gcv", {"smoothing": 0.2}), ("cv", {"loss": "expectile"})]
+)
+def test_criteria_have_gradients(criterion, options):
+    def score(bandwidth):
+        return jqr.bandwidth_score(X, Y, 0.7, bandwidth, criterion=criterion, **options)
+
+    with jax.enable_x64(True):
+        slope = jax.grad(score)(0.2)
+    np.testing.assert_allclose(slope, (score(0.2 + 1e-7) - score(0.2 - 1e-7)) / 2e-7, rtol=1e-5)
+
+
+def test_a_sweep_lowers_for_cuda_without_host_callbacks(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sweep = jax.jit(lambda x, y, h: jqr.local_quantile(x, y, 0.5, h).fitted)
+    text = sweep.trace(*wavy(777), np.ones(3)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "tensor<2048x" in text and "callback" not in text
+    assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
