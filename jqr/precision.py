@@ -99,10 +99,10 @@ def workers() -> int:
 
 
 def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """`function(*job)` for each job, in 64-bit mode. A terminal gets a progress bar on long work."""
+    """`function(*job)` for each job, in 64-bit mode. Long work shows a progress bar."""
     from tqdm.auto import tqdm
 
-    device = jax.config.jax_default_device
+    device = jax.config.values["jax_default_device"]
 
     def run(job: tuple[Any, ...]) -> Any:
         with jax.enable_x64(True), jax.default_device(device):

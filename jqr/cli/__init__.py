@@ -18,7 +18,7 @@ app.command(smooth)
 
 
 def _keep_compiled_code() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with suppress(OSError):  # Without a cache folder jqr is only slower.
             folder = user_cache_path("jqr", ensure_exists=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -101,7 +101,7 @@ def smooth(
     for name in tqdm(names, "Groups", leave=False, delay=2, disable=None if by else True):
         own_x, own_y, own_weights = (values[complete & (labels == name)] for values in (xs, ys, ws))
         options: dict[str, Any] = {"kernel": kernel, "weights": own_weights}
-        chosen = None if bandwidth is None else bandwidth * unit
+        chosen: Any = None if bandwidth is None else bandwidth * unit
         if criterion is not None:
             select = partial(jqr.select_bandwidth, criterion=criterion, loss=loss, **options)
             chosen = select(own_x, own_y, levels).bandwidth
@@ -140,9 +140,8 @@ def _summary(group: Group, by: str | None, unit: int) -> str:
     fit, rows = group.fit, checks.count(len(group.y), "row")
     below = np.average(group.y < fit.predict(), axis=1, weights=group.weights)
     lines = [f"\n{by} = {group.label}: {rows}" if by else f"\n{rows}"]
-    lines.append(
-        f"{'tau':>8} {'bandwidth' if unit == 1 else 'h, in days':>11} {'smoothing':>11} {'below':>8}"
-    )
+    width_name = "bandwidth" if unit == 1 else "h, in days"
+    lines.append(f"{'tau':>8} {width_name:>11} {'smoothing':>11} {'below':>8}")
     for tau, bandwidth, width, share in zip(
         fit.tau, fit.bandwidth, fit.smoothing, below, strict=True
     ):

@@ -54,7 +54,8 @@ def solve_all(
     length = xp.where(wanted[member] & real, xp.clip(count - first, 0, width), 0).astype(xp.int32)
 
     def run(table: Table, targets: Target, member: Any, first: Any, length: Any) -> Any:
-        index = xp.minimum(first + np.arange(layout.stretch if xp is np else width), points - 1)
+        steps = np.arange(layout.stretch if xp is np else width)[None]
+        index = xp.minimum(first + steps, points - 1)
         own = jax.tree.map(lambda values: values[index], targets[:2])
         lanes = Target(*own, *(values[member] for values in targets[2:]))
         fits = walk(solver, layout, table, lanes, length)

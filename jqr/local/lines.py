@@ -80,7 +80,7 @@ class Normal(NamedTuple):
 def survey(
     kernel: Kernel, degree: int, window: Window, target: Target
 ) -> tuple[Array, Array, Array]:
-    """Each window's weight, its mean x, and the range of x that a slope acts on: 0 for a constant."""
+    """Each window's weight, its mean x, and the range of x that its slope acts on, if any."""
 
     def update(total: tuple[Array, ...], rows: Rows) -> tuple[Array, ...]:
         weight = target.weigh(kernel, rows)

@@ -127,7 +127,7 @@ class _Screened(Newton):
         return Line(x[:, :1], y[:, :1], self.degree * jnp.diff(y) / jnp.diff(x))
 
     def _ill_posed(self, view: Screen, normal: Normal, typical: Array) -> Array:
-        """Whether the equations are too small, beside the sums behind them, to keep their digits."""
+        """Whether the equations are too small, beside the sums behind them, to keep digits."""
         least = jnp.finfo(typical.dtype).eps ** 0.3 * typical * view.sums[:, 0]
         spread = normal.second - normal.first**2 / normal.mass
         return ~(

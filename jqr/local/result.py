@@ -89,12 +89,12 @@ class LocalFit:
 
     def __repr__(self) -> str:
         method = self.setting.method
-        kind = f"Local {'linear' if method.degree else 'constant'} {method.loss} fit, {method.kernel} kernel"
+        shape = "linear" if method.degree else "constant"
+        kind = f"Local {shape} {method.loss} fit, {method.kernel} kernel"
         if not isinstance(self.fitted, np.ndarray | jax.Array) or is_traced(self):
             return f"<{kind}>"
-        lines = [
-            f"{kind}: {checks.count(self.fitted.size, 'fit')}, {int(self.converged.sum()):,} converged"
-        ]
+        made = checks.count(self.fitted.size, "fit")
+        lines = [f"{kind}: {made}, {int(self.converged.sum()):,} converged"]
         lines.append(f"{'tau':>8} {'bandwidth':>11} {'smoothing':>11}")
         curves = list(zip(*map(np.ravel, (self.tau, self.bandwidth, self.smoothing)), strict=True))
         lines += [f"{tau:8.4g} {h:11.4g} {width:11.4g}" for tau, h, width in curves[:12]]
@@ -138,9 +138,10 @@ def _report(fit: LocalFit) -> None:
         after = np.searchsorted(x, lonely)
         gaps = np.minimum(*(abs(x.take(after - side, mode="clip") - lonely) for side in (0, 1)))
         needed = gaps.max() * float(sample.x_scale.unit) / (1 if method.shape.kinks else 10)
+        unit = "" if sample.epoch is None else " seconds"
         checks.warn(
             f"{checks.count(empty.sum(), 'fit')} had no row in the window and gave NaN. "
-            f"A bandwidth above {needed:.6g}{'' if sample.epoch is None else ' seconds'} fills every window."
+            f"A bandwidth above {needed:.6g}{unit} fills every window."
         )
     failed = (~np.asarray(fit.converged) & ~missing).sum()
     if failed:

@@ -61,8 +61,9 @@ class Sample:
                 gaps = np.diff(np.unique(np.asarray(self.x)[np.asarray(self.weight) > 0]))
                 if gaps.size and spans.max() < 0.1 * gaps.min() * self.x_scale.unit:
                     raise ValueError(
-                        f"x holds dates, so {name} is in seconds, and {spans.max():g} seconds is far "
-                        "less than any gap between them. Pass a span such as np.timedelta64(30, 'D')."
+                        f"x holds dates, so {name} is in seconds, and {spans.max():g} seconds is "
+                        "far less than any gap between them. Pass a span such as "
+                        "np.timedelta64(30, 'D')."
                     )
         return self.precision.cast(self._own(checks.positive(name, values)) / self.x_scale.unit)
 

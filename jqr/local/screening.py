@@ -79,7 +79,7 @@ def _powers(terms: Terms, dx: Array) -> Array:
 def _extent(
     kernel: Kernel, table: Table, first: Target, layout: Layout
 ) -> tuple[Window, list[Window], Array]:
-    """The rows of a run, the next ones to pass each kink, and the last point before another does."""
+    """A run's rows, the next ones to pass each kink, and the last point before another does."""
     if not kernel.kinks:
         start, stop, sparse = locate(kernel, table, first, kernel.stride)
         limit = first.point + jnp.where(sparse, 0, kernel.stride * first.bandwidth)

@@ -186,9 +186,9 @@ def _report(selection: Selection) -> None:
     unscored = np.isnan(best)
     if unscored.any():
         checks.warn(
-            f"No bandwidth has a finite {selection.criterion} score at tau = {tau[unscored].tolist()}: "
-            'the fits leave no residual, or a row has no neighbour. Try criterion="auto", or wider '
-            "`bandwidths`."
+            f"No bandwidth has a finite {selection.criterion} score at tau = "
+            f"{tau[unscored].tolist()}: the fits leave no residual, or a row has no neighbour. "
+            'Try criterion="auto", or wider `bandwidths`.'
         )
     edge = np.asarray(selection.at_edge) & (grid.size > 1)
     if edge.any():

@@ -1,4 +1,4 @@
-"""A sweep in standard units: every member, a triple of level, bandwidth and width, at every point."""
+"""A sweep in standard units: each member, a level, bandwidth and width, at every point."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

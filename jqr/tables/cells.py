@@ -8,23 +8,7 @@ from typing import Any
 
 import numpy as np
 
-MISSING = {
-    "",
-    "na",
-    "n/a",
-    "n.a.",
-    "#n/a",
-    "<na>",
-    "nan",
-    "nat",
-    "null",
-    "none",
-    "-",
-    "–",
-    "—",
-    ".",
-    "?",
-}
+MISSING = {"", *"na n/a n.a. #n/a <na> nan nat null none - \u2013 \u2014 . ?".split()}  # noqa: SIM905
 
 _SPACES = " \u00a0\u202f'"
 _NUMBER = {

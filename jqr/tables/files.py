@@ -75,14 +75,14 @@ def read_sheet(path: Path, names: Sequence[str]) -> Sheet:
         raise ValueError(f"There is no file {path}.")
     try:
         with duckdb.connect() as connection:
-            options = {
-                "all_varchar": True,
-                "header": False,
-                "null_padding": True,
-                "parallel": False,
-            }
-            source = glob.escape(str(path.resolve()))
-            table = connection.read_csv(source, comment="", **options).fetchall()
+            table = connection.read_csv(
+                glob.escape(str(path.resolve())),
+                comment="",
+                all_varchar=True,
+                header=False,
+                null_padding=True,
+                parallel=False,
+            ).fetchall()
     except duckdb.Error as error:
         reason = " ".join(str(error).splitlines()[:1])
         raise ValueError(
@@ -103,8 +103,8 @@ def read_sheet(path: Path, names: Sequence[str]) -> Sheet:
     for at in kept:
         if any(rows[at][width:]):
             raise ValueError(
-                f"{path}, row {at + 1} has more cells than the header has names. Name every column, "
-                "and quote values that hold the separator."
+                f"{path}, row {at + 1} has more cells than the header has names. Name every "
+                "column, and quote values that hold the separator."
             )
     if not kept:
         raise ValueError(f"{path} has no rows below its header.")
