@@ -39,7 +39,7 @@ def numbers(name: str, values: Any) -> AnyArray:
         return values
     try:
         if np.ma.isMaskedArray(values):
-            return values.astype(np.float64).filled(np.nan)
+            return np.ma.filled(values.astype(np.float64), np.nan)
         return np.asarray(values, np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(

@@ -41,10 +41,9 @@ def expectile(
     y = precision.xp.moveaxis(y, axes, last)
     weights = precision.xp.moveaxis(weights, axes, last) if whole else weights
     weights = precision.xp.broadcast_to(weights, y.shape)
-    rows = (values.reshape(-1, int(np.prod(reduced))) for values in (y, weights))
-    return (float(centre) + _expectiles(*rows, tau.ravel())).reshape(
-        tau.shape + y.shape[: -len(axes)]
-    )[()]
+    shape = tau.shape + y.shape[: -len(axes)]
+    y, weights = (values.reshape(-1, int(np.prod(reduced))) for values in (y, weights))
+    return (float(centre) + _expectiles(y, weights, tau.ravel())).reshape(shape)[()]
 
 
 @portable

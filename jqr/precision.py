@@ -34,6 +34,17 @@ def constant(value: Any) -> Any:
     return jax.lax.stop_gradient(value) if is_traced(value) else value
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flag: jax.Array) -> jax.Array:
+    """Whether the flag is set in any member of a `vmap`, so that a `cond` on it stays a branch."""
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return anywhere(flags.any()), False
+
+
 class Precision(NamedTuple):
     xp: Any
     dtype: Any

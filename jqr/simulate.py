@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, stats
 
-Curve = Callable[[np.ndarray], Any]
+Curve = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -103,8 +102,8 @@ def smooth(
         options: dict[str, Any] = {"kernel": kernel, "weights": own_weights}
         chosen: Any = None if bandwidth is None else bandwidth * unit
         if criterion is not None:
-            select = partial(jqr.select_bandwidth, criterion=criterion, loss=loss, **options)
-            chosen = select(own_x, own_y, levels).bandwidth
+            asked = {"criterion": criterion, "loss": loss, **options}
+            chosen = jqr.select_bandwidth(own_x, own_y, levels, **asked).bandwidth
             if np.isnan(chosen).any():
                 raise ValueError(f"--criterion {criterion} cannot score these data; leave it out.")
         local = jqr.local_quantile if loss == "quantile" else jqr.local_expectile

@@ -83,9 +83,8 @@ def _choose(
     table: Table, tau: Array, given: Array | None, *, method: Method
 ) -> tuple[Array, Array]:
     pilot = fit_pilot(table)
-    grid = default_grid(table, kernel=method.shape)[
-        ::-1
-    ]  # The widest wins where nothing can be told.
+    # In this order the widest wins where nothing can be told.
+    grid = default_grid(table, kernel=method.shape)[::-1]
 
     def one(member: tuple[Array, Array | None]) -> tuple[Array, Array]:
         tau, width = member

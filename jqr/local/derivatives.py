@@ -1,5 +1,7 @@
 """Derivatives of the smooth fits, from their optimality conditions."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +10,7 @@ from jqr.local.kernels import Kernel
 from jqr.local.lines import Estimate, Normal
 from jqr.local.windows import Table, Target
 from jqr.losses import Loss
-from jqr.precision import constant
+from jqr.precision import anywhere, constant
 
 _TILE = 128  # Rows and points are paired in square tiles, so that memory stays linear.
 
@@ -50,7 +52,9 @@ def _sums(kernel: Kernel, loss: Loss, table: Table, targets: Target, line: Array
         @jax.checkpoint
         def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
             near = (block[0][0] <= point[-1] + reach) & (block[0][-1] >= point[0] - reach)
-            return total + lax.cond(near, terms, lambda *_: jnp.zeros_like(total), *block), None
+            return total + lax.cond(
+                anywhere(near), terms, lambda *_: jnp.zeros_like(total), *block
+            ), None
 
         return lax.scan(add, jnp.zeros((5, *value.shape), value.dtype), (*rows, index))[0]
 
@@ -76,7 +80,7 @@ def attach(
         held = jnp.stack([~sound, flat, ~sound])
         return jnp.where(held, unknown, jnp.stack([level, tilt, unknown[2] - gain]))
 
-    def solve_linearised(apply: jax.tree_util.Partial, target: Array) -> Array:
+    def solve_linearised(apply: Callable[[Array], Array], target: Array) -> Array:
         # Fits do not interact, so one product gives a column of every fit's Jacobian.
         (a, c, e), (b, d, f) = (apply(jnp.zeros_like(solved).at[k].set(1)) for k in range(2))
         determinant = a * d - b * c

@@ -92,7 +92,8 @@ def survey(
         )
 
     zero = jnp.zeros_like(target.point)
-    mass, moment, low, high = window.fold(update, (zero, zero, zero + jnp.inf, zero - jnp.inf))
+    nothing: tuple[Array, ...] = zero, zero, zero + jnp.inf, zero - jnp.inf
+    mass, moment, low, high = window.fold(update, nothing)
     centre = target.point + jnp.where(mass > 0, moment / mass, 0)
     extent = degree * jnp.clip(high - low, 0, 2 * target.bandwidth)
     if not kernel.kinks:  # Other x may be present and yet weigh less than the rounding of one.

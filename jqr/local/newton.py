@@ -111,7 +111,7 @@ class Newton:
         )
         last = end.line.moved(centre, *propose(end.sums, end.damping))
         line = choose((mass > 0) & ~end.moving, last, end.line)
-        gain = Normal(*end.sums[3:6]).gain(target.point - centre, flat)
+        gain = Normal(*end.sums[3:6]).gain(target.point - centre, flat) / mass
         fit = Estimate(line.at(target.point), line.slope, gain, target.smoothing, ~end.moving)
         return line, jnp.where(mass[:, None] > 0, fit.packed(), self.blank(line))
 

@@ -49,7 +49,7 @@ class Sample:
             )
         values = values if dates is None else (dates - self.epoch) / _SECOND
         values = (checks.numbers if infinite else checks.not_infinite)(name, values)
-        return self.precision.cast(self.x_scale.apply(self._own(values)))
+        return self.precision.cast(self.x_scale.apply(self._own(values, self.x_scale)))
 
     def bandwidths(self, name: str, values: Any) -> AnyArray:
         """Bandwidths in standard units. Where x holds dates, a number is a number of seconds."""
@@ -65,11 +65,12 @@ class Sample:
                         "far less than any gap between them. Pass a span such as "
                         "np.timedelta64(30, 'D')."
                     )
-        return self.precision.cast(self._own(checks.positive(name, values)) / self.x_scale.unit)
+        values = self._own(checks.positive(name, values), self.x_scale)
+        return self.precision.cast(values / self.x_scale.unit)
 
     def widths(self, smoothing: Any) -> AnyArray:
         """Widths of the smoothed loss in standard units."""
-        widths = self._own(checks.non_negative("smoothing", smoothing))
+        widths = self._own(checks.non_negative("smoothing", smoothing), self.y_scale)
         return self.precision.cast(widths / self.y_scale.unit)
 
     def shown(self, points: AnyArray) -> np.ndarray:
@@ -79,8 +80,11 @@ class Sample:
             return values
         return self.epoch + np.round(values * 1e6).astype("m8[us]")
 
-    def _own(self, values: AnyArray) -> AnyArray:
-        return values if is_traced(values) else np.asarray(values, np.float64)
+    def _own(self, values: AnyArray, scale: Scale) -> AnyArray:
+        """The values in float64 if they can be scaled in it, and else in the sample's precision."""
+        if is_traced(values) or namespace(scale) is not np:
+            return self.precision.cast(values)
+        return np.asarray(values, np.float64)
 
     def table(self, length: int) -> tuple[Table, AnyArray]:
         """The rows sorted and padded to `length`, and the caller's number for each place."""

@@ -135,7 +135,7 @@ def _keep_nearest(kept: Array, keys: Array, groups: int) -> Array:
     pool = jnp.concatenate([kept, dealt])
 
     def take(rank: Array, found: Array) -> Array:
-        above = pool > jnp.where(rank > 0, found[rank - 1], -1)
+        above = pool > jnp.where(rank > 0, found[rank - 1], -1)[None]
         return found.at[rank].set(jnp.where(above, pool, NO_KEY).min(0))
 
     return lax.fori_loop(0, len(kept), take, kept)

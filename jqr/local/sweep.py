@@ -99,7 +99,8 @@ def _iterated(
     xp = namespace(table)
     wanted, count, place = job
     fit = Estimate(*solve_all(solver, layout, table, targets, wanted, count).swapaxes(0, 1))
-    rows = Table(*(column[: len(place)] for column in table[:3]), *table[3:])
+    x, y, weight = (column[: len(place)] for column in table[:3])
+    rows = table._replace(x=x, y=y, weight=weight)
     if isinstance(solver, Newton):
         fit = fit._replace(width=xp.broadcast_to(targets.smoothing[:, None], fit.value.shape))
         if xp is not np:
@@ -160,7 +161,8 @@ def sweep(
     layout = layout_for(len(sample.x))
     table, order = sample.table(layout.rows)
     rank, x = xp.argsort(order), table.x[: len(order)]
-    asked = sample.x if at is None else at
+    asked: AnyArray = sample.x if at is None else at
+    points: AnyArray
     if leave_out:
         points, back, count = x, rank, table.size
     else:

@@ -23,9 +23,8 @@ def plot_fit(fit: LocalFit, ax: Axes | None, coverage: float | None) -> Axes:
     even = np.linspace(np.nanmin(shown), np.nanmax(shown), _POINTS // 2)
     points = sample.shown(np.union1d(even, np.nanquantile(shown, np.linspace(0, 1, _POINTS // 2))))
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", ".*no row in the window", FitWarning
-        )  # It shows as a gap.
+        # An empty window shows as a gap.
+        warnings.filterwarnings("ignore", ".*no row in the window", FitWarning)
         curves = np.reshape(fit.predict(points), (-1, len(points)))
         limits = None if coverage is None else fit.interval(points, coverage=coverage)
     tau, bandwidth = np.ravel(fit.tau), np.ravel(fit.bandwidth)

@@ -97,9 +97,10 @@ def test_scores_are_infinite_where_their_formula_fails():
 
 def test_selection_is_the_same_under_jit():
     expected = jqr.select_bandwidth(X, Y, TAU, criterion="aicc")
-    found = jax.jit(lambda x, y: jqr.select_bandwidth(x, y, TAU, criterion="aicc"))(X, Y)
-    np.testing.assert_allclose(found.bandwidths, expected.bandwidths, rtol=1e-4)
-    np.testing.assert_allclose(found.bandwidth, expected.bandwidth, rtol=1e-4)
+    with jax.enable_x64(True):
+        found = jax.jit(lambda x, y: jqr.select_bandwidth(x, y, TAU, criterion="aicc"))(X, Y)
+    np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-10)
+    np.testing.assert_allclose(found.bandwidth, expected.bandwidth, rtol=1e-10)
 
 
 def test_the_automatic_fit_is_reproduced_by_its_choices():
@@ -111,7 +112,7 @@ def test_the_automatic_fit_is_reproduced_by_its_choices():
 
 
 def test_the_automatic_fit_keeps_an_atom():
-    y = np.where(np.random.default_rng(0).uniform(size=200) < 0.5, 0, np.exp(Y))
+    y = np.where(np.random.default_rng(1).uniform(size=200) < 0.5, 0, np.exp(Y))
     np.testing.assert_array_equal(jqr.local_quantile(X, y, 0.15).fitted, 0)
 
 

@@ -57,3 +57,14 @@ def test_noiseless_data_are_reproduced(y):
             np.testing.assert_allclose(
                 fit(np.arange(50), y, [0.1, 0.9], bandwidth).fitted, [y, y], atol=1e-9
             )
+
+
+@pytest.mark.parametrize("n", [150, 1500])
+def test_smoothed_leverage_is_the_derivative_of_a_fit_in_its_own_y(n):
+    x, y = wavy(n)
+    fit = jqr.local_quantile(x, y, 0.7, 0.2, smoothing=0.2)
+    for row in (0, 7, 40):
+        step = 1e-4 * (np.arange(n) == row)
+        up, down = (jqr.local_quantile(x, y + s, 0.7, 0.2, smoothing=0.2) for s in (step, -step))
+        slope = (up.fitted[row] - down.fitted[row]) / 2e-4
+        np.testing.assert_allclose(fit.leverage[row], slope, rtol=1e-3, atol=1e-6)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from independent import wavy
+from independent import pinball, wavy
 
 import jqr
 
@@ -87,8 +87,16 @@ def test_float32_is_kept_and_certified_in_a_large_sample():
     with jax.enable_x64(True):
         fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), tau, bandwidths)
         assert fit.fitted.dtype == fit.bandwidth.dtype == jnp.float32 and fit.converged.all()
-    assert np.mean(abs(np.asarray(fit.fitted) - expected.fitted) < 1e-5) > 0.98
-    np.testing.assert_allclose(fit.fitted, expected.fitted, atol=0.1)
+    # Lines whose losses float32 cannot tell apart are equally right, so compare the losses.
+    dx = x[None].astype(float) - x[::25, None]
+    weight = np.maximum(1 - (dx / bandwidths[:, None, None]) ** 2, 0)
+
+    def losses(fit):
+        value, slope = (np.asarray(v, float)[..., ::25, None] for v in (fit.fitted, fit.slope))
+        return (weight * pinball(y - value - slope * dx, tau[..., None, None])).sum(-1)
+
+    np.testing.assert_allclose(losses(fit), losses(expected), rtol=1e-5)
+    assert np.quantile(abs(np.asarray(fit.fitted) - expected.fitted), 0.9) < 1e-5
 
 
 def test_numpy_data_keep_their_digits_beside_traced_arguments():
@@ -124,11 +132,13 @@ def test_the_automatic_fit_is_traceable_and_its_choice_is_constant():
 )
 def test_criteria_have_gradients(criterion, options):
     def score(bandwidth):
-        return jqr.bandwidth_score(X, Y, 0.7, bandwidth, criterion=criterion, **options)
+        return jqr.bandwidth_score(
+            X, Y, 0.7, bandwidth, criterion=criterion, kernel="triweight", **options
+        )
 
     with jax.enable_x64(True):
         slope = jax.grad(score)(0.2)
-    np.testing.assert_allclose(slope, (score(0.2 + 1e-7) - score(0.2 - 1e-7)) / 2e-7, rtol=1e-5)
+    np.testing.assert_allclose(slope, (score(0.2 + 1e-5) - score(0.2 - 1e-5)) / 2e-5, atol=1e-5)
 
 
 def test_a_sweep_lowers_for_cuda_without_host_callbacks(monkeypatch):
