@@ -1,4 +1,4 @@
-"""Time local sweeps beside the fastest peer: `python experiments/speed.py [CASE ...]`.
+"""Time local sweeps beside the fastest peer: `python experiments/local_speed.py [CASE ...]`.
 
 jqr is timed through its public call, from NumPy input to NumPy output, on the default device. The
 peer is quantreg's Fortran, through pinball-qr, on a sample of the windows. For each bandwidth it
@@ -6,7 +6,6 @@ gets the best of its three solvers, and is charged neither for building windows 
 """
 
 import argparse
-import os
 import resource
 import subprocess
 import sys
@@ -14,8 +13,8 @@ import time
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
+from report import hardware, table, warm_seconds
 
 import jqr
 from jqr.simulate import abberger
@@ -67,16 +66,6 @@ def run_jqr(case, x, y, tau, bandwidths, at):
     return jqr.local_quantile(x, y, tau[:, None], bandwidths, at=at, kernel=case.kernel)
 
 
-def seconds(function, repeats=1):
-    """The median time of `repeats` calls."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return np.median(times)
-
-
 def peer_seconds(case, x, y, tau, bandwidths, at):
     from pinball.linear.solvers import get_solver
 
@@ -113,6 +102,22 @@ def fresh_process(name, seed):
     return time.perf_counter() - start, peak
 
 
+def beside_peer(name, seed, fresh):
+    case = CASES[name]
+    data = inputs(case, seed)
+    ours, peer = warm_seconds(lambda: run_jqr(case, *data)), peer_seconds(case, *data)
+    cold = [f"{fresh[0]:.1f}", f"{peer / fresh[0]:.3g}x", f"{fresh[1]:.0f}"] if fresh else [""] * 3
+    return [name, f"{ours:.3g}", f"{peer:.3g}", f"{peer / ours:.0f}x", *cold]
+
+
+def beside_sweep(case, seed):
+    x, y, tau, bandwidths, _ = inputs(case, seed)
+    sweep = warm_seconds(lambda: jqr.local_quantile(x, y, tau, bandwidths))
+    automatic = warm_seconds(lambda: jqr.local_quantile(x, y, tau))
+    expectiles = warm_seconds(lambda: jqr.local_expectile(x, y, tau, bandwidths))
+    return [case.n, f"{automatic / sweep:.2f}", f"{expectiles / sweep:.2f}"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
@@ -127,20 +132,15 @@ def main():
         return
     # Before this process touches the device: on a GPU it would keep most of the memory.
     fresh = {name: fresh_process(name, options.seed) for name in options.cases if name.isdigit()}
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}\n")
-    print(
-        "| Case | jqr, s | Peer, s | Ratio | New process, s | Ratio | Peak, MB |\n"
-        + "|---" * 7
-        + "|"
+    print(hardware())
+    table(
+        ["Case", "jqr, s", "Peer, s", "Ratio", "New process, s", "Ratio", "Peak, MB"],
+        (beside_peer(name, options.seed, fresh.get(name)) for name in options.cases),
     )
-    for name in options.cases:
-        case = CASES[name]
-        data = inputs(case, options.seed)
-        repeats = 7 if seconds(lambda: run_jqr(case, *data)) < 8 else 1  # noqa: B023
-        ours, peer = seconds(lambda: run_jqr(case, *data), repeats), peer_seconds(case, *data)  # noqa: B023
-        whole, peak = fresh.get(name, (None, None))
-        cold = f"{whole:.1f} | {peer / whole:.3g}x | {peak:.0f}" if whole else " | | "
-        print(f"| {name} | {ours:.3g} | {peer:.3g} | {peer / ours:.0f}x | {cold} |", flush=True)
+    table(
+        ["n", "Automatic fit / sweep", "Expectile sweep / sweep"],
+        (beside_sweep(CASES[name], options.seed) for name in fresh),
+    )
 
 
 if __name__ == "__main__":

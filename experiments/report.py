@@ -1,0 +1,39 @@
+"""What the studies share: timing, and tables in Markdown."""
+
+import os
+import time
+
+import jax
+import numpy as np
+
+
+def seconds(function, repeats=1):
+    """The median time of `repeats` calls."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return np.median(times)
+
+
+def warm_seconds(function):
+    """The time of a call after the first, from several if they are short."""
+    function()
+    once = seconds(function)
+    return once if once > 3 else seconds(function, 3 if once > 0.5 else 7)
+
+
+def geometric_mean(values):
+    return np.exp(np.mean(np.log(values)))
+
+
+def hardware():
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}"
+
+
+def table(header, rows):
+    """Print each row as soon as it is ready."""
+    print("\n| " + " | ".join(map(str, header)) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
