@@ -6,6 +6,7 @@ Epanechnikov's and the grid has 40 geometric values from 5 to 400, since he name
 
 import argparse
 import warnings
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from scipy.stats import gaussian_kde
 from tqdm.auto import tqdm
 
 import jqr
+from jqr.local.criteria import penalty
+from jqr.losses import check_loss
 from jqr.plots import style
 from jqr.simulate import abberger
 
@@ -29,17 +32,31 @@ def label(criterion, solver):
     return criterion if solver == "exact" else f"{criterion}, IRLS"
 
 
-def trial(model, tau, seed, within, selectors):
+@cache
+def reweighted(number, tau, seed):
+    """IRLS is slow, so one sweep serves every criterion: its losses and leverages, by row."""
+    x, y = abberger(number).sample(seed)
+    fit = jqr.local_quantile(x, y, tau, GRID, at=x[100:300], solver="irls")
+    return check_loss(y[100:300] - fit.fitted, tau), fit.leverage
+
+
+def trial(number, tau, seed, within, selectors):
     """Each method's bandwidth and excess risk on one sample."""
+    model = abberger(number)
     x, y = model.sample(seed)
     at = x[within[0] - 1 : within[1]]
     curves = jqr.local_quantile(x, y, tau, GRID, at=at).fitted
     aawe, ase = model.aawe(at, curves, tau), model.ase(at, curves, tau)
     chosen = {"AAWE oracle": GRID[aawe.argmin()], "ASE oracle": GRID[ase.argmin()]}
     chosen["AAWE oracle up to 100"] = GRID[aawe[GRID <= 101].argmin()]
+    loss, share = np.array(reweighted(number, tau, seed))[..., at.astype(int) - 101].mean(-1)
     for criterion, solver in selectors:
-        options = {"criterion": criterion, "solver": solver, "bandwidths": GRID, "within": within}
-        chosen[label(criterion, solver)] = jqr.select_bandwidth(x, y, tau, **options).bandwidth
+        if solver == "irls":
+            best = GRID[np.argmin(2 * np.log(loss) + penalty(criterion, share, len(at)))]
+        else:
+            options = {"criterion": criterion, "bandwidths": GRID, "within": within}
+            best = jqr.select_bandwidth(x, y, tau, **options).bandwidth
+        chosen[label(criterion, solver)] = best
     curves = jqr.local_quantile(x, y, tau, list(chosen.values()), at=at).fitted
     default = jqr.local_quantile(x, y, tau, at=at)
     risks = model.excess_risk(at, np.vstack([curves, default.fitted]), tau)
@@ -49,8 +66,8 @@ def trial(model, tau, seed, within, selectors):
 
 def study(number, tau, samples, seed, within=(101, 300), selectors=HIS + OURS):
     """For each method, the bandwidths and the excess risks, as (2, samples)."""
-    seeds = tqdm([[seed, number, k] for k in range(samples)], leave=False, disable=None)
-    trials = [trial(abberger(number), tau, one, within, selectors) for one in seeds]
+    seeds = tqdm([(seed, number, k) for k in range(samples)], leave=False, disable=None)
+    trials = [trial(number, tau, one, within, selectors) for one in seeds]
     return {name: np.transpose([one[name] for one in trials]) for name in trials[0]}
 
 

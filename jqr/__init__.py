@@ -1,5 +1,9 @@
 """Exact, fast and differentiable quantile and expectile regression in JAX."""
 
+from jqr import terms
+from jqr.additive.fit import additive_expectile, additive_quantile, smoothing_score
+from jqr.additive.penalised import Penalized
+from jqr.additive.result import AdditiveFit
 from jqr.checks import FitWarning
 from jqr.expectiles import distribution_expectile, expectile
 from jqr.local.fit import local_expectile, local_quantile
@@ -7,6 +11,12 @@ from jqr.local.result import LocalFit
 from jqr.local.selection import Selection, bandwidth_score, select_bandwidth
 
 __all__ = [
+    "AdditiveFit",
+    "Penalized",
+    "additive_expectile",
+    "additive_quantile",
+    "smoothing_score",
+    "terms",
     "FitWarning",
     "LocalFit",
     "Selection",

@@ -1,5 +1,6 @@
 """Checks on arguments. They pass traced values unseen, since nothing may raise in compiled code."""
 
+import datetime
 import warnings
 from collections.abc import Callable, Collection
 from inspect import currentframe
@@ -47,6 +48,19 @@ def numbers(name: str, values: Any) -> AnyArray:
         ) from None
 
 
+def dates(values: Any) -> np.ndarray | None:
+    """The values as datetime64 in UTC, or None if they are not dates."""
+    if isinstance(values, jax.Array) or (isinstance(values, list | tuple) and is_traced(values)):
+        return None
+    zoned = getattr(getattr(values, "dtype", None), "tz", None) is not None
+    array = np.asarray(values, "M8[us]" if zoned else None)
+    if array.dtype.kind == "O" and any(isinstance(value, datetime.date) for value in array.flat):
+        return array.astype("M8[us]")
+    if array.dtype.kind != "M":
+        return None
+    return array.astype(np.promote_types(array.dtype, "M8[s]"))  # Months have no fixed length.
+
+
 def require(name: str, values: Any, holds: Callable[[np.ndarray], Any], rule: str) -> AnyArray:
     """`values` as numbers, after checking that each obeys the rule."""
     values = numbers(name, values)
@@ -77,6 +91,36 @@ def not_infinite(name: str, values: Any) -> AnyArray:
 
 def weights(values: Any) -> AnyArray:
     return require("weights", values, lambda w: ~(w < 0) & ~np.isinf(w), "finite and at least 0")
+
+
+def complete_rows(missing: AnyArray, weight: AnyArray) -> AnyArray:
+    """The rows to fit: those with a positive weight and nothing missing."""
+    used = ~missing & (weight > 0) & (weight < np.inf)
+    if is_traced(used):
+        return used
+    if not used.any():
+        raise ValueError(
+            "No row is complete and has a positive weight, so there is nothing to fit."
+        )
+    dropped = (~used & (weight != 0)).sum()
+    if dropped:
+        warn(f"Dropped {count(dropped, 'row')} with a missing value.")
+    return used
+
+
+def whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+
+
+def coverage(value: Any) -> AnyArray:
+    rule = "one number strictly between 0 and 1 (write 95% as 0.95)"
+    return require("coverage", value, lambda c: (c > 0) & (c < 1) & (c.ndim == 0), rule)
+
+
+def listing(items: Collection[Any], most: int = 5) -> str:
+    shown = ", ".join(map(repr, list(items)[:most]))
+    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:

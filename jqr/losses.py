@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,6 +27,8 @@ def normal_density(z: AnyArray) -> AnyArray:
 class Squared:
     """w(r) r^2, whose minimiser is the expectile. It has no use for the width."""
 
+    power: ClassVar[int] = 2  # Of the units of r, in the loss.
+
     def value(self, r: AnyArray, tau: AnyArray, width: AnyArray) -> AnyArray:
         return asymmetry(r, tau) * r * r
 
@@ -43,6 +46,8 @@ class Squared:
 @dataclass(frozen=True)
 class SmoothedCheck:
     """The check loss averaged over normal noise of standard deviation `width`."""
+
+    power: ClassVar[int] = 1
 
     def value(self, r: Array, tau: Array, width: Array) -> Array:
         return r * self.slope(r, tau, width) + width * normal_density(r / width)
@@ -68,3 +73,9 @@ class SmoothedCheck:
 
 
 Loss = Squared | SmoothedCheck
+LOSSES: dict[str, Loss] = {"quantile": SmoothedCheck(), "expectile": Squared()}
+
+
+def plain_loss(r: AnyArray, tau: AnyArray, loss: str) -> AnyArray:
+    """The loss that a fit is judged by, which is never smoothed."""
+    return check_loss(r, tau) if loss == "quantile" else Squared().value(r, tau, None)

@@ -6,9 +6,11 @@ argument, stays in JAX, in the caller's dtype and under the caller's settings.
 """
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import field
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -64,6 +66,23 @@ class Precision(NamedTuple):
         return self.xp.asarray(value, self.dtype)
 
 
+def matmul(a: AnyArray, b: AnyArray) -> AnyArray:
+    """a @ b in full precision, which a GPU does not give by default."""
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+
+
+def scatter_sum(values: AnyArray, index: AnyArray, size: int) -> AnyArray:
+    """The sum of the `values` at each `index`, which has their shape."""
+    if namespace(values, index) is np:
+        return np.bincount(index.ravel(), values.ravel(), size)
+    return jnp.zeros(size, values.dtype).at[index].add(values)
+
+
+def static() -> Any:
+    """Marks a field of a registered dataclass that is no array."""
+    return field(metadata={"static": True})
+
+
 def portable(function: F) -> F:
     """Run code written for either library: as it is on NumPy arrays, compiled on JAX arrays.
 
@@ -97,6 +116,24 @@ def compiled(function: F) -> F:
     return cast(F, call)
 
 
+def each(function: Callable[..., Any], shared: tuple[Any, ...], members: Any, **fixed: Any) -> Any:
+    """`function(*shared, member, **fixed)` for each member along the first axis, stacked.
+
+    The function is a jitted one. On NumPy input the members share one compilation, whatever their
+    number, and run side by side.
+    """
+    call = functools.partial(function, *shared, **fixed)
+    if namespace(shared, members) is jnp:
+        return jax.lax.map(call, members) if on_cpu() else jax.vmap(call)(members)
+    count = len(jax.tree.leaves(members)[0])
+    jobs = [(jax.tree.map(operator.itemgetter(at), members),) for at in range(count)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *run_jobs(call, jobs))
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def _keywords(function: Callable[..., Any]) -> tuple[str, ...]:
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
@@ -104,7 +141,7 @@ def _keywords(function: Callable[..., Any]) -> tuple[str, ...]:
 
 def workers() -> int:
     """How many compiled jobs the default device can usefully run at once."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -13,7 +13,7 @@ from jqr.local.sample import Sample, sorted_table
 from jqr.local.setting import Setting
 from jqr.local.sweep import Fits, Method
 from jqr.local.windows import Table
-from jqr.losses import Squared, check_loss, normal_density
+from jqr.losses import normal_density, plain_loss
 from jqr.precision import AnyArray, compiled, constant, namespace, portable
 
 PENALISED = ("gcv", "aicc", "rice", "aic", "sparsity")
@@ -50,10 +50,6 @@ class _Guide(NamedTuple):
     least_risk: Array  # The mean squared error at that optimum.
 
 
-def _row_loss(residual: AnyArray, tau: AnyArray, loss: str) -> AnyArray:
-    return check_loss(residual, tau) if loss == "quantile" else Squared().value(residual, tau, None)
-
-
 def _rule(
     pilot: Pilot, scored: Array, bend: Array, variance: Array, method: Method
 ) -> tuple[Array, Array]:
@@ -76,7 +72,7 @@ def _guides(
 
     def one(tau: Array) -> _Guide:
         level = fit_level(pilot, tau, method.loss)
-        spent = pilot.mean(scored * _row_loss(pilot.y - level.curve, tau, method.loss))
+        spent = pilot.mean(scored * plain_loss(pilot.y - level.curve, tau, method.loss))
         optimism = pilot.mean(scored * level.noise**2 * level.curvature) / spent
         if criterion == "yu-jones":
             rough = pilot.location, pilot.y - pilot.location
@@ -98,7 +94,7 @@ def _guides(
     return lax.map(one, tau)
 
 
-def _penalty(criterion: str, share: AnyArray, rows: AnyArray) -> AnyArray:
+def penalty(criterion: str, share: AnyArray, rows: AnyArray) -> AnyArray:
     """Psi at the mean leverage `share`; infinite where its formula breaks down."""
     xp = namespace(share)
     if criterion == "aic":
@@ -139,7 +135,7 @@ def _reduce(
     value = xp.where(made, judged.value, 0)
     traces = xp.where(spread(scored), fits.leverage, 0).sum(-1)
     spent, power = (
-        mean(_row_loss(spread(sample.y) - value, tau[..., None], loss)),
+        mean(plain_loss(spread(sample.y) - value, tau[..., None], loss)),
         1 + (loss != "quantile"),
     )
     if criterion == "cv":
@@ -147,7 +143,7 @@ def _reduce(
     elif criterion in PENALISED:
         share = traces / rows * (1 if guide is None else guide.optimism)
         logarithm = xp.where(spent > 0, xp.log(xp.where(spent > 0, spent, 1)), xp.inf)
-        scores = 2 / power * logarithm + 2 * xp.log(unit) + _penalty(criterion, share, rows)
+        scores = 2 / power * logarithm + 2 * xp.log(unit) + penalty(criterion, share, rows)
     else:
         assert guide is not None
         if criterion == "auto":

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
+from jqr.precision import on_cpu
 
 
 class Layout(NamedTuple):
@@ -48,7 +48,7 @@ def layout_for(rows: int) -> Layout:
     """One layout serves a wide range of `rows`, so that another sample seldom recompiles."""
     layout = next((layout for layout in _CPU if rows + layout.block <= layout.rows), _CPU[-1])
     layout = layout._replace(rows=max(layout.rows, 1 << (rows + layout.block - 1).bit_length()))
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return layout
     stretch = min(layout.stretch, _GPU_STRETCH)
     return layout._replace(lanes=_GPU_LANES, stretch=stretch)

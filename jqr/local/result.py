@@ -62,10 +62,7 @@ class LocalFit:
         They allow for the bias of smoothing and for a scale that changes with x, and contain
         `predict(new)`. `simultaneous` limits hold for the whole range of x at once.
         """
-        rule = "one number strictly between 0 and 1"
-        coverage = checks.require(
-            "coverage", coverage, lambda c: (c > 0) & (c < 1) & (c.ndim == 0), rule
-        )
+        coverage = checks.coverage(coverage)
         curves, setting = self.predict(new), self.setting.joined(new, coverage)
         sample, batch = setting.sample, self.tau.shape
         xp, y_scale = sample.precision.xp, jax.tree.map(sample.precision.cast, sample.y_scale)

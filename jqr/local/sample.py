@@ -1,7 +1,6 @@
 """The caller's data, checked and put in standard units."""
 
-import datetime
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jqr import checks
 from jqr.local.layout import layout_for
 from jqr.local.windows import Table
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable
+from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable, static
 from jqr.scaling import Scale, scale_of
 
 _SECOND = np.timedelta64(1, "s")
@@ -26,7 +25,7 @@ class Sample:
     weight: AnyArray
     x_scale: Scale
     y_scale: Scale
-    epoch: np.datetime64 | None = field(metadata={"static": True})  # Set if x held dates.
+    epoch: np.datetime64 | None = static()  # Set if x held dates.
 
     @property
     def precision(self) -> Precision:
@@ -42,7 +41,7 @@ class Sample:
 
     def points(self, name: str, values: Any, infinite: bool = False) -> AnyArray:
         """Values of x in standard units."""
-        dates = _dates(values)
+        dates = checks.dates(values)
         if (dates is None) != (self.epoch is None):
             raise ValueError(
                 f"{name} must hold {'numbers' if dates is not None else 'dates'}, as x does."
@@ -108,22 +107,10 @@ def sorted_table(sample: Sample) -> Table:
     return constant(sample).table(layout_for(len(sample.x)).rows)[0]
 
 
-def _dates(values: Any) -> np.ndarray | None:
-    if isinstance(values, jax.Array) or (isinstance(values, list | tuple) and is_traced(values)):
-        return None
-    zoned = getattr(getattr(values, "dtype", None), "tz", None) is not None
-    array = np.asarray(values, "M8[us]" if zoned else None)
-    if array.dtype.kind == "O" and any(isinstance(value, datetime.date) for value in array.flat):
-        return array.astype("M8[us]")
-    if array.dtype.kind != "M":
-        return None
-    return array.astype(np.promote_types(array.dtype, "M8[s]"))  # Months have no fixed length.
-
-
 def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> Sample:
     """Check the data and drop incomplete rows. Traced `others` make the result a JAX one."""
     precision = Precision.of([x, y], [weights, *others])
-    dates, epoch = _dates(x), None
+    dates, epoch = checks.dates(x), None
     if dates is not None:
         epoch = next(iter(np.sort(dates.ravel())), np.datetime64("NaT"))
         x = (dates - epoch) / _SECOND
@@ -135,11 +122,9 @@ def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> S
             f"x, y and weights must be vectors of one length, not x {x.shape}, y {y.shape}{given}. "
             "Flatten a column with ravel(); fit several data sets with jax.vmap."
         )
-    if is_traced(x, y, weight):
-        xp = precision.xp
-        used = xp.isfinite(x) & xp.isfinite(y) & xp.isfinite(weight) & (weight > 0)
-    else:
-        used = _complete_rows(*map(np.asarray, (x, y, weight)))
+    xp = precision.xp if is_traced(x, y, weight) else np
+    seen_x, seen_y, seen_weight = map(xp.asarray, (x, y, weight))
+    used = checks.complete_rows(~(xp.isfinite(seen_x) & xp.isfinite(seen_y)), seen_weight)
 
     def standard(values: AnyArray, robust: bool) -> tuple[AnyArray, Scale]:
         if not isinstance(values, jax.Array):  # Still float64: scale it before any cast.
@@ -156,13 +141,3 @@ def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> S
     weight = weight / scale_of(precision.xp.append(weight, 0), np.ones(len(weight) + 1, bool)).unit
     x = precision.xp.where(precision.xp.isfinite(x), x, np.nan)
     return Sample(x, precision.xp.where(used, y, 0), weight, x_scale, y_scale, epoch)
-
-
-def _complete_rows(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    missing = (np.isnan(x) | np.isnan(y) | np.isnan(weight)) & (weight != 0)
-    used = ~missing & (weight > 0)
-    if not used.any():
-        raise ValueError("No row has an x, a y and a positive weight, so there is nothing to fit.")
-    if missing.any():
-        checks.warn(f"Dropped {checks.count(missing.sum(), 'row')} with a missing x, y or weight.")
-    return used

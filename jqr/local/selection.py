@@ -1,6 +1,6 @@
 """Choosing a bandwidth by a criterion."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +12,7 @@ from jqr.local.grid import default_grid
 from jqr.local.sample import Sample, read_sample, sorted_table
 from jqr.local.setting import Setting, read_widths
 from jqr.local.sweep import Method
-from jqr.precision import AnyArray, constant, is_traced
+from jqr.precision import AnyArray, constant, is_traced, static
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +37,7 @@ class Selection:
     traces: AnyArray
     at_edge: AnyArray
     tau: AnyArray
-    criterion: str = field(metadata={"static": True})
+    criterion: str = static()
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each level's scores against the bandwidth, and mark the choice."""

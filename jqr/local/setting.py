@@ -1,7 +1,7 @@
 """A batch of curves to be fitted: the sample, and each curve's level, bandwidth and width."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jqr import checks
 from jqr.local.sample import Sample
 from jqr.local.sweep import Fits, Method, sweep
-from jqr.precision import AnyArray, is_traced
+from jqr.precision import AnyArray, is_traced, static
 
 # A fit takes about 150 bytes while it is collected, so a sweep of this many needs about 15 GB.
 MAX_FITS = 100_000_000
@@ -25,7 +25,7 @@ class Setting:
     tau: AnyArray
     bandwidth: AnyArray
     smoothing: AnyArray | None  # None stands for the exact loss.
-    method: Method = field(metadata={"static": True})
+    method: Method = static()
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -1,0 +1,167 @@
+"""Laying terms side by side as one design."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jqr import checks
+from jqr.additive.design import Design, Penalty, Shape, stored_coefficients
+from jqr.precision import AnyArray, Precision, constant, is_traced, matmul, namespace, static
+from jqr.terms.base import Basis, Rows, Term
+
+# The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.
+MAX_CORE = 8_000
+MAX_CROSS = 100_000_000  # Grouped coordinates times the others.
+
+DENSE, BANDED, WIDE, GROUPED = range(4)
+
+
+class Place(NamedTuple):
+    """Where a term lies. Grouped terms are interleaved, with this `stride`."""
+
+    kind: int
+    stored: range  # Among the columns of the design,
+    free: range  # and among the coordinates.
+    penalties: range
+
+
+def part(places: range) -> slice:
+    return slice(places.start, places.stop, places.step)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Structure:
+    """All that a model knows of its terms. It makes the design for any rows."""
+
+    terms: tuple[Term, ...]
+    transform: AnyArray
+    penalty: Penalty
+    centres: tuple[AnyArray | None, ...]
+    places: tuple[Place, ...] = static()
+    shape: Shape = static()
+
+    def design(
+        self, rows: Sequence[Rows], precision: Precision, length: int, intercept: int = 1
+    ) -> Design:
+        """The design from each term's rows, padded to `length`."""
+        xp, dtype = precision
+
+        def stacked(blocks: list[AnyArray], dtype: Any) -> AnyArray:
+            spare = ((0, 0), (0, length - len(blocks[0]) if blocks else 0))
+            parts = [xp.pad(xp.asarray(block, dtype).T, spare, "edge") for block in blocks]
+            return xp.concatenate([xp.zeros((0, length), dtype), *parts])
+
+        laid = sorted(zip(self.places, rows, strict=True), key=lambda pair: pair[0].stored.start)
+        dense = stacked([own.value for place, own in laid if place.kind == DENSE], dtype)
+        laid = [(place.stored, own) for place, own in laid if place.kind != DENSE]
+        return Design(
+            xp.concatenate([xp.full((1, length), intercept, dtype), dense]),
+            stacked([place.start + place.step * own.index for place, own in laid], np.int32),
+            stacked([own.value for _, own in laid], dtype),
+            precision.cast(self.transform),
+            self.shape,
+        )
+
+    def published(self, theta: AnyArray) -> list[AnyArray]:
+        """The intercept, then each term's coefficients in its own basis and units."""
+        stored = stored_coefficients(self.transform.astype(theta.dtype), theta)
+        intercept, found = stored[..., 0], []
+        for term, place, centre in zip(self.terms, self.places, self.centres, strict=True):
+            own = stored[..., part(place.stored)]
+            mean = 0 * intercept if centre is None else matmul(own, centre.astype(own.dtype))
+            own, shift = term.published(own - mean[..., None])
+            intercept = intercept + mean + shift
+            found.append(own.astype(theta.dtype))
+        return [intercept[..., None].astype(theta.dtype), *found]
+
+
+def _kinds(rows: Sequence[Rows], bases: Sequence[Basis]) -> list[int]:
+    kinds = [
+        WIDE if basis.transform is None else DENSE if own.index is None else BANDED
+        for own, basis in zip(rows, bases, strict=True)
+    ]
+    ridges = [at for at, basis in enumerate(bases) if kinds[at] == WIDE and basis.links is None]
+    largest = max(ridges, key=lambda at: bases[at].diagonals.size, default=None)
+    for at in ridges:
+        assert largest is not None
+        pair = rows[at].index, rows[largest].index
+        alike = bases[at].diagonals.size == bases[largest].diagonals.size
+        if at == largest or (
+            alike and not is_traced(pair) and np.array_equal(*map(np.asarray, pair))
+        ):
+            kinds[at] = GROUPED
+    return kinds
+
+
+def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, ...], Shape]:
+    kinds = _kinds(rows, bases)
+    owned = np.cumsum([0, *(len(basis.diagonals) for basis in bases)]).tolist()
+    places, stored, free, core, groups = {}, 1, 1, 1, 1
+    for at in sorted(range(len(kinds)), key=kinds.__getitem__):
+        size, transform = bases[at].diagonals.shape[1], bases[at].transform
+        columns, stride = size if transform is None else len(transform), 1
+        if kinds[at] == GROUPED:
+            groups, stride = size, kinds.count(GROUPED)
+        spans = (range(a, a + stride * b, stride) for a, b in ((stored, columns), (free, size)))
+        places[at] = Place(kinds[at], *spans, range(owned[at], owned[at + 1]))  # type: ignore[call-arg]
+        if kinds[at] == GROUPED:
+            stored, free = stored + 1, free + 1
+        else:
+            stored, free, core = stored + columns, free + size, core + size
+    banded = sum(
+        own.value.shape[1] for own, kind in zip(rows, kinds, strict=True) if kind == BANDED
+    )
+    shape = Shape(banded, kinds.count(WIDE), kinds.count(GROUPED), core, groups)
+    if core > MAX_CORE or (shape.size - core) * core > MAX_CROSS:
+        raise ValueError(
+            f"This model has {core:,} coefficients, and {shape.size - core:,} more in its largest "
+            f"random effect. The limits are {MAX_CORE:,} for the first, and {MAX_CROSS:,} for their "
+            "product. Lower k, or make a factor with many levels a random effect."
+        )
+    return tuple(places[at] for at in range(len(kinds))), shape
+
+
+def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> Penalty:
+    diagonals = np.zeros((sum(len(place.penalties) for place in places), shape.size))
+    links = [np.zeros((4, 0))]
+    for basis, place in zip(bases, places, strict=True):
+        diagonals[part(place.penalties), part(place.free)] = basis.diagonals
+        if basis.links is not None:
+            row, column, value = basis.links
+            owner = np.full(len(row), place.penalties.start)
+            links.append(
+                np.stack([row + place.free.start, column + place.free.start, value, owner])
+            )
+    row, column, value, owner = np.hstack(links)
+    return Penalty(
+        diagonals, row.astype(np.int32), column.astype(np.int32), value, owner.astype(np.int32)
+    )
+
+
+def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
+    narrow = [(p, b.transform) for p, b in zip(places, bases, strict=True) if p.kind <= BANDED]
+    blocks = [
+        np.ones((1, 1)),
+        *(block for _, block in sorted(narrow, key=lambda p: p[0].stored.start)),
+    ]
+    xp, ends = namespace(blocks), np.cumsum([block.shape[1] for block in blocks]).tolist()
+    spare = [
+        ((0, 0), (end - block.shape[1], ends[-1] - end))
+        for block, end in zip(blocks, ends, strict=True)
+    ]
+    return xp.concatenate(list(map(xp.pad, blocks, spare)))
+
+
+def assemble(terms: Sequence[Term], weight: AnyArray) -> tuple[Structure, list[Rows]]:
+    """Settle the terms on the rows that have weight. Also returns those terms' rows."""
+    terms = tuple(term.settled(weight) for term in terms)
+    rows = [term.rows() for term in terms]
+    bases = [term.basis(own, weight) for term, own in zip(terms, rows, strict=True)]
+    places, shape = _places(rows, bases)
+    centres = tuple(basis.centre for basis in bases)
+    parts = _transform(bases, places), _penalty(bases, places, shape)
+    return Structure(terms, *parts, centres, places, shape), rows

@@ -1,0 +1,68 @@
+"""What an engine is given, and what it hands back. All of it is in standard units."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from jqr.additive.assembly import Structure
+from jqr.additive.design import Problem
+from jqr.additive.normal import Blocks
+from jqr.precision import AnyArray, Precision, namespace, static
+from jqr.scaling import Scale
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Task:
+    """The data, and a vector of members to fit to them."""
+
+    structure: Structure
+    problem: Problem
+    y_scale: Scale
+    weight_unit: AnyArray
+    tau: AnyArray
+    lambdas: AnyArray | None  # (members, penalties), or None if they are to be chosen.
+    width: AnyArray | None  # The smoothing of a quantile loss, or None if it was not given.
+    loss: str = static()
+    rows: int = static()  # The caller's, before padding.
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(namespace(self.problem), self.problem.y.dtype)
+
+    @property
+    def lambda_unit(self) -> AnyArray:
+        """A lambda in the caller's units, over the same in standard ones."""
+        unit = self.y_scale.unit if self.loss == "quantile" else 1
+        return self.precision.cast(self.weight_unit / unit)
+
+    def published(self, theta: AnyArray) -> list[AnyArray]:
+        """The intercept, then each term's coefficients, in the caller's units."""
+        shift, unit = map(self.precision.cast, self.y_scale)
+        intercept, *others = self.structure.published(theta * unit)
+        return [intercept + shift, *others]
+
+
+class Solution(NamedTuple):
+    """One member's fit, or with a leading axis those of all."""
+
+    theta: AnyArray
+    lambdas: AnyArray
+    width: AnyArray
+    freedom: AnyArray  # Of each coordinate.
+    dropped: AnyArray  # The coordinates that are aliased, and held at 0.
+    converged: AnyArray
+    details: Any = None  # Whatever else the engine reports.
+
+
+class Engine(Protocol):
+    """A value of `method=`."""
+
+    def solve(self, task: Task) -> Solution: ...
+
+    def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
+        """Of each member's error in theta. `cluster` numbers the rows' clusters from 0."""
+
+    def report(self, task: Task, solution: Solution) -> None:
+        """Warn of anything in a concrete solution that the caller should know."""

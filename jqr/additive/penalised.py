@@ -1,0 +1,122 @@
+"""The default engine: the minimiser of the loss plus penalties."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqr import checks
+from jqr.additive import criteria, implicit, interior, newton, sandwich
+from jqr.additive.design import Problem
+from jqr.additive.engine import Solution, Task
+from jqr.additive.newton import Member
+from jqr.additive.normal import Blocks
+from jqr.losses import LOSSES, Loss
+from jqr.precision import AnyArray, constant, each, is_traced
+
+CRITERIA = ("calibrated", "schall", *criteria.SCORES)
+
+
+@dataclass(frozen=True, eq=False)
+class Penalized:
+    """Minimise the loss plus penalties.
+
+    Args:
+        criterion: How to choose lambdas that are not given. "calibrated" is a marginal likelihood
+            whose scale is set so that outer levels are not overfitted, and the most accurate.
+            "reml", "gcv" and "loo" are minimised by L-BFGS, through the fit's implicit
+            derivatives. "schall" is the plain mixed-model iteration.
+        lambdas, smoothing: As for `additive_quantile`.
+    """
+
+    criterion: str = "calibrated"
+    lambdas: Any = None
+    smoothing: Any = None
+
+    def __post_init__(self) -> None:
+        checks.one_of("criterion", self.criterion, CRITERIA)
+
+    def solve(self, task: Task) -> Solution:
+        xp, loss = task.precision.xp, LOSSES[task.loss]
+        member, exact = Member(task.tau, task.lambdas, task.width), False
+        if task.loss == "quantile":
+            exact = task.lambdas is not None if task.width is None else task.width == 0
+            exact = exact if is_traced(exact) else np.broadcast_to(exact, task.tau.shape)
+        if not is_traced(exact) and not np.any(exact):
+            return self._smooth(task.problem, member, loss)
+        if task.lambdas is None:  # The lambdas are chosen on the best smoothed loss.
+            chosen = self._smooth(*constant((task.problem, member._replace(width=None))), loss)
+            member = member._replace(lambdas=chosen.lambdas)
+        rough = each(_exact, (task.problem,), (task.tau, member.lambdas), derivatives=xp is jnp)
+        if not is_traced(exact) and np.all(exact):
+            return rough
+        smooth = self._smooth(
+            task.problem, member._replace(width=xp.where(exact, 1, task.width)), loss
+        )
+        return jax.tree.map(
+            lambda a, b: xp.where(xp.reshape(exact, (-1,) + (1,) * (a.ndim - 1)), a, b),
+            rough._replace(details=None),
+            smooth,
+        )
+
+    def _smooth(self, problem: Problem, member: Member, loss: Loss) -> Solution:
+        options = {
+            "loss": loss,
+            "criterion": self.criterion if member.lambdas is None else "calibrated",
+        }
+        return each(
+            _smooth, (problem,), member, derivatives=isinstance(problem.y, jax.Array), **options
+        )
+
+    def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
+        member = Member(task.tau, solution.lambdas, solution.width)
+        return each(sandwich.covariance, (task.problem, cluster), member, loss=LOSSES[task.loss])
+
+    def report(self, task: Task, solution: Solution) -> None:
+        failed = (~np.asarray(solution.converged)).sum()
+        if failed:
+            checks.warn(
+                f"{failed} of {checks.count(len(task.tau), 'fit')} did not converge; see "
+                "`converged`. Try float64 data, larger lambdas or more smoothing."
+            )
+
+
+@partial(jax.jit, static_argnames=("loss", "criterion", "derivatives"))
+def _smooth(
+    problem: Problem, member: Member, *, loss: Loss, criterion: str, derivatives: bool
+) -> Solution:
+    fixed, asked = lax.stop_gradient((problem, member))
+    found = newton.solve(fixed, asked, loss=loss, calibrated=criterion not in ("schall", "reml"))
+    if criterion in criteria.SCORES:
+        asked = Member(asked.tau, found.lambdas, found.width)
+        asked = asked._replace(
+            lambdas=criteria.minimise(fixed, asked, loss=loss, criterion=criterion)
+        )
+        found = newton.solve(fixed, asked, loss=loss)
+    if not derivatives:
+        return found
+    return found._replace(theta=criteria.differentiable(problem, member, found, loss))
+
+
+@partial(jax.jit, static_argnames=("derivatives",))
+def _exact(problem: Problem, member: tuple[Array, Array], *, derivatives: bool) -> Solution:
+    tau, lambdas = member
+    found = interior.solve(*lax.stop_gradient((problem, member)))
+    certificate, stiffness = found.details
+    found = found._replace(details=certificate)
+    if not derivatives:
+        return found
+    solved = lax.stop_gradient(problem.y - problem.design.times(found.theta))
+
+    def slope(residual: Array) -> Array:
+        return (
+            certificate.multipliers
+            + (tau - lax.stop_gradient(tau))
+            + stiffness * (residual - solved)
+        )
+
+    return found._replace(theta=implicit.attach(problem, found, lambdas, slope, stiffness))

@@ -1,0 +1,131 @@
+"""The caller's terms, response and options, checked and put in standard units."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jqr import checks
+from jqr.additive.assembly import assemble
+from jqr.additive.design import Problem
+from jqr.additive.engine import Task
+from jqr.precision import AnyArray, Precision, constant, is_traced, namespace
+from jqr.scaling import scale_of
+from jqr.terms.base import Term
+
+MAX_ENTRIES = 500_000_000  # Stored in the design. Each takes about 50 bytes while it is built.
+
+
+class Request(NamedTuple):
+    task: Task
+    tau: AnyArray  # As it was given.
+    batch: tuple[int, ...]
+    sound: AnyArray  # Whether each member is in range, as a traced one need not be.
+
+
+def padded_length(rows: int, precision: Precision) -> int:
+    """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
+    step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
+    return rows if precision.xp is not np else -(-rows // step) * step
+
+
+def _read_terms(terms: Any) -> tuple[Term, ...]:
+    terms = (terms,) if isinstance(terms, Term) else terms
+    if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
+        raise ValueError("terms must be a list from jqr.terms, such as [jqr.terms.pspline(x)].")
+    return tuple(terms)
+
+
+def _used(terms: Sequence[Term], y: AnyArray, weight: AnyArray) -> AnyArray:
+    flags = [term.missing() for term in terms]
+    lengths = {"weights": weight.shape} | {
+        t.name: f.shape for t, f in zip(terms, flags, strict=True)
+    }
+    if y.ndim != 1 or not y.size or any(flag.shape != y.shape for flag in [weight, *flags]):
+        raise ValueError(
+            f"y {y.shape} must be a vector, with a row for each of "
+            f"{', '.join(f'{name} {shape}' for name, shape in lengths.items())}."
+        )
+    if not is_traced(flags, y, weight):
+        flags, y, weight = jax.tree.map(np.asarray, (flags, y, weight))
+    xp = namespace(flags, y, weight)
+    return checks.complete_rows(xp.stack([~xp.isfinite(y), *flags]).any(0), weight)
+
+
+def read_task(
+    loss: str, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any
+) -> Request:
+    terms, tau = _read_terms(terms), checks.levels(tau)
+    covariates = [leaf for leaf in jax.tree.leaves(terms) if isinstance(leaf, jax.Array)]
+    precision = Precision.of([y, *covariates], [weights, tau, lambdas, smoothing])
+    xp, cast = precision.xp, precision.cast
+    y = checks.not_infinite("y", y)
+    weight = np.ones(y.shape) if weights is None else checks.weights(weights)
+    weight = weight if is_traced(weight) else np.asarray(weight, np.float64)
+    used = _used(terms, y, weight)
+    own = namespace(used, weight)
+    weight = own.where(used, weight, 0)
+    # A constant unit keeps weights meaning counts at given lambdas, also under `grad`.
+    weight_unit = constant(own.where(used.any(), weight.sum() / own.maximum(used.sum(), 1), 1))
+    weight = weight / weight_unit
+    structure, rows = assemble(terms, own.where(used.any(), weight, 1))
+    entries = len(y) * sum(block.value.shape[1] for block in rows)
+    if entries > MAX_ENTRIES:
+        raise ValueError(
+            f"The design has {entries:,} entries that are not zero, and the limit is "
+            f"{MAX_ENTRIES:,}. Fit a sample of the rows, or fewer terms."
+        )
+
+    y = cast(y) if isinstance(y, jax.Array) else y  # NumPy values are scaled before any cast.
+    y_scale = scale_of(
+        y, np.isfinite(y) if is_traced(used) and namespace(y) is np else used, robust=True
+    )
+    length = padded_length(len(y), precision)
+    columns = (
+        xp.pad(cast(v), (0, length - len(y)))
+        for v in (xp.where(used, cast(y_scale.apply(y)), 0), weight)
+    )
+    penalty = structure.penalty
+    penalty = penalty._replace(diagonals=cast(penalty.diagonals), value=cast(penalty.value))
+    problem = Problem(structure.design(rows, precision, length), penalty, *columns)
+    task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
+    return _with_members(task, lambdas, smoothing, used.any())
+
+
+def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> Request:
+    xp, cast, count = task.precision.xp, task.precision.cast, len(task.problem.penalty.diagonals)
+    given = {"tau": task.tau}
+    if lambdas is not None or not count:
+        lambdas = cast(checks.non_negative("lambdas", () if lambdas is None else lambdas))
+        if lambdas.shape[-1:] not in ((), (count,)):
+            raise ValueError(
+                f"The last axis of lambdas must have a value for each of the model's {count} "
+                f"penalties, in the order of the terms, but its shape is {lambdas.shape}."
+            )
+        given["lambdas"] = xp.zeros(lambdas.shape[:-1])
+    if smoothing is not None:
+        given["smoothing"] = smoothing = checks.non_negative("smoothing", smoothing)
+        if task.loss == "expectile":
+            raise ValueError("smoothing is for quantiles: the expectile loss is smooth as it is.")
+    batch = checks.common_shape(**given)
+    if not math.prod(batch):
+        raise ValueError("tau must hold at least one level.")
+    tau = xp.broadcast_to(task.tau, batch).ravel()
+    sound, width = (tau > 0) & (tau < 1) & some, None
+    if lambdas is not None:
+        lambdas = xp.broadcast_to(lambdas / task.lambda_unit, (*batch, count)).reshape(
+            len(tau), count
+        )
+        sound &= ((lambdas >= 0) & (lambdas < np.inf)).all(1)
+    if smoothing is not None and not is_traced(smoothing) and not np.any(smoothing):
+        width = np.zeros(len(tau), task.precision.dtype)  # Known to be exact, whatever is traced.
+    elif smoothing is not None:
+        width = xp.broadcast_to(cast(smoothing) / cast(task.y_scale.unit), batch).ravel()
+        sound &= (width >= 0) & (width < np.inf)
+        width = xp.where(sound, width, 1)
+    lambdas = None if lambdas is None else xp.where(sound[:, None], lambdas, 1)
+    members = replace(task, tau=xp.where(sound, tau, 0.5), lambdas=lambdas, width=width)
+    return Request(members, task.tau, batch, sound)

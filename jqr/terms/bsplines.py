@@ -1,0 +1,104 @@
+"""B-spline bases along one covariate, with their difference penalties."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqr import checks
+from jqr.precision import AnyArray, Precision, namespace, portable, static
+from jqr.terms.base import Rows
+from jqr.terms.variables import Numbers
+
+_MOST_FUNCTIONS = 1000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Margin:
+    """Equal knots over the data's range, unless `knots` or a `period` is given (standard units)."""
+
+    knots: AnyArray | None
+    period: AnyArray | None
+    size: int = static()
+    degree: int = static()
+    order: int = static()
+
+    @staticmethod
+    def read(x: Numbers, k: int, degree: int, order: int, knots: Any, period: Any) -> "Margin":
+        checks.whole("degree", degree, 0)
+        checks.whole("order", order, 1)
+        if knots is not None:
+            if period is not None:
+                raise ValueError("Give knots or cyclic, not both.")
+            knots = x.at(knots).values
+            checks.require(
+                "The gaps between knots", knots[1:] - knots[:-1], lambda g: g > 0, "positive"
+            )
+            k = len(knots) - degree - 1
+        checks.whole("k, the number of basis functions,", k, max(degree, order) + 1)
+        if k > _MOST_FUNCTIONS:
+            raise ValueError(f"k is {k:,}, and a spline has up to {_MOST_FUNCTIONS:,} functions.")
+        if period is not None:
+            if isinstance(period, bool):
+                raise ValueError("cyclic must be the period, such as 24 for the hours of a day.")
+            period = checks.positive("cyclic", period) / x.scale.unit
+        return Margin(knots, period, int(k), int(degree), int(order))
+
+    def rows(self, x: Numbers) -> Rows:
+        assert x.ends is not None
+        precision = Precision.of([x.values, x.ends], [self.knots, self.period])
+        xp, values, (low, high) = precision.xp, precision.cast(x.filled()), x.ends
+        steps = precision.cast(np.arange(-self.degree, self.size + self.degree + 1))
+        if self.period is not None:
+            # The phase counts from the data's own zero, so that knots do not depend on the rows.
+            phase = (values + x.scale.shift / x.scale.unit) / self.period % 1 * self.size
+            index, value = _evaluate(phase, steps, degree=self.degree)
+            return Rows(index % self.size, value)
+        if self.knots is not None:
+            return _evaluate(values, precision.cast(self.knots), degree=self.degree)
+        place = (values - low) / xp.where(high > low, high - low, 1) * (self.size - self.degree)
+        return _evaluate(place, steps[: self.size + self.degree + 1], degree=self.degree)
+
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        return _spectrum(self.size, self.order, self.period is not None)
+
+
+@portable
+def _evaluate(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
+    """The recurrence of Cox and de Boor. Past the end knots each function goes on as a line."""
+    xp, size = namespace(x, knots), len(knots) - degree - 1
+    inside = xp.where(x < knots[degree], knots[degree], xp.where(x > knots[size], knots[size], x))
+    span = xp.minimum(xp.searchsorted(knots, inside, side="right") - 1, size - 1).astype(np.int32)
+    offset = {step: knots[span + step] - inside for step in range(1 - degree, degree + 1)}
+    values, beyond = [xp.ones_like(x)], x - inside
+    for order in range(1, degree + 1):
+        reach = degree * beyond if order == degree else 0  # The last round also gives the slope.
+        carried, raised = 0, []
+        for at, value in enumerate(values):
+            left, right = offset[at + 1 - order], offset[at + 1]
+            share = value / (right - left)
+            raised.append(carried + (right - reach) * share)
+            carried = (reach - left) * share
+        values = [*raised, carried]
+    return Rows(span[:, None] + np.arange(-degree, 1, dtype=np.int32)[None], xp.stack(values, 1))
+
+
+@cache
+def _spectrum(size: int, order: int, cyclic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The penalty's eigenvalues and vectors. The constant comes first, then other free ones."""
+    identity = np.eye(size)
+    differences = np.diff(np.vstack([identity, identity[: order * cyclic]]), order, axis=0)
+    _, roots, vectors = np.linalg.svd(differences)
+    free = 1 if cyclic else order
+    powers = np.linalg.qr(np.vander(np.linspace(-1, 1, size), free, increasing=True))[0]
+    values = np.concatenate([np.zeros(free), roots[: size - free][::-1] ** 2])
+    return values, np.hstack([powers, vectors[: size - free][::-1].T])
+
+
+def centred(vectors: np.ndarray, rows: Rows, weight: AnyArray) -> AnyArray:
+    """Shift each column so that its curve has mean zero. B-splines sum to one, so this is exact."""
+    mean = rows.mean(weight, len(vectors))
+    return vectors - (mean[:, None] * vectors).sum(0, keepdims=True)
