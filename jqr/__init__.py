@@ -2,6 +2,8 @@
 
 from jqr import terms
 from jqr.additive.fit import additive_expectile, additive_quantile, smoothing_score
+from jqr.additive.boosting import Boosting
+from jqr.additive.gibbs import Gibbs
 from jqr.additive.penalised import Penalized
 from jqr.additive.result import AdditiveFit
 from jqr.checks import FitWarning
@@ -18,6 +20,8 @@ __all__ = [
     "smoothing_score",
     "terms",
     "FitWarning",
+    "Boosting",
+    "Gibbs",
     "LocalFit",
     "Selection",
     "bandwidth_score",

@@ -2,6 +2,7 @@
 
 import datetime
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection
 from inspect import currentframe
 from pathlib import Path
@@ -121,6 +122,16 @@ def coverage(value: Any) -> AnyArray:
 def listing(items: Collection[Any], most: int = 5) -> str:
     shown = ", ".join(map(repr, list(items)[:most]))
     return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def unique_names(names: Collection[str]) -> list[str]:
+    """The names, with a number after each repeat."""
+    seen: Counter[str] = Counter()
+    found = []
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name} {seen[name]}")
+    return found
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:

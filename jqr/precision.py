@@ -10,7 +10,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import field
+from dataclasses import MISSING, field
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -78,9 +78,23 @@ def scatter_sum(values: AnyArray, index: AnyArray, size: int) -> AnyArray:
     return jnp.zeros(size, values.dtype).at[index].add(values)
 
 
-def static() -> Any:
+def static(default: Any = MISSING) -> Any:
     """Marks a field of a registered dataclass that is no array."""
-    return field(metadata={"static": True})
+    return field(default=default, metadata={"static": True})
+
+
+def without_derivatives(value: Any, name: str) -> Any:
+    """The value, made to refuse differentiation rather than give zeros."""
+
+    @jax.custom_jvp
+    def same(leaf: jax.Array) -> jax.Array:
+        return leaf
+
+    @same.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(f"{name} has no derivatives. Use Penalized(), or jax.lax.stop_gradient.")
+
+    return jax.tree.map(lambda leaf: same(leaf) if is_traced(leaf) else leaf, value)
 
 
 def portable(function: F) -> F:
@@ -116,18 +130,66 @@ def compiled(function: F) -> F:
     return cast(F, call)
 
 
-def each(function: Callable[..., Any], shared: tuple[Any, ...], members: Any, **fixed: Any) -> Any:
+def each(
+    function: Callable[..., Any],
+    shared: tuple[Any, ...],
+    members: Any,
+    *,
+    mesh: Any = None,
+    **fixed: Any,
+) -> Any:
     """`function(*shared, member, **fixed)` for each member along the first axis, stacked.
 
-    The function is a jitted one. On NumPy input the members share one compilation, whatever their
-    number, and run side by side.
+    The function is a jitted one. A CPU gains nothing from `vmap`, so there the members of NumPy
+    input run side by side on threads, and share one compilation whatever their number.
     """
-    call = functools.partial(function, *shared, **fixed)
+    together = functools.partial(_together, function, tuple(fixed.items()), mesh)
     if namespace(shared, members) is jnp:
-        return jax.lax.map(call, members) if on_cpu() else jax.vmap(call)(members)
+        return together(shared, members)
+    if mesh is not None or not on_cpu():
+        return run_jobs(together, [(shared, members)])[0]
     count = len(jax.tree.leaves(members)[0])
-    jobs = [(jax.tree.map(operator.itemgetter(at), members),) for at in range(count)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *run_jobs(call, jobs))
+    jobs = [(*shared, jax.tree.map(operator.itemgetter(at), members)) for at in range(count)]
+    found = run_jobs(functools.partial(function, **fixed), jobs)
+    return jax.tree.map(lambda *parts: np.stack(parts), *found)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _together(function: Any, fixed: Any, mesh: Any, shared: tuple[Any, ...], members: Any) -> Any:
+    def own(shared: tuple[Any, ...], members: Any) -> Any:
+        call = functools.partial(function, *shared, **dict(fixed))
+        return jax.lax.map(call, members) if on_cpu() else jax.vmap(call)(members)
+
+    return own(shared, members) if mesh is None else spread(own, mesh, shared, members)
+
+
+def spread(function: Callable[[Any, Any], Any], mesh: Any, shared: Any, members: Any) -> Any:
+    """`function(shared, members)`, with the members dealt out to the devices of a mesh.
+
+    Every device gets the whole result, so that every host can read it.
+    """
+    count, whole = len(jax.tree.leaves(members)[0]), jax.P()
+    mesh = jax.sharding.Mesh(mesh.devices.ravel(), "members")
+    # Dealt in turn, so that neighbours, which cost about the same, go to different devices.
+    order = np.arange(count + -count % mesh.size).reshape(-1, mesh.size).T.ravel()
+    members = jax.tree.map(
+        lambda values: jnp.asarray(values)[np.minimum(order, count - 1)], members
+    )
+
+    def own(shared: Any, members: Any) -> Any:
+        return jax.lax.all_gather(function(shared, members), "members", tiled=True)
+
+    run = jax.shard_map(
+        own, mesh=mesh, in_specs=(whole, jax.P("members")), out_specs=whole, check_vma=False
+    )
+    return jax.tree.map(lambda values: values[np.argsort(order)[:count]], run(shared, members))
+
+
+def progress(items: Any, label: str, total: int | None = None) -> Any:
+    """The items, with a bar on a terminal's standard error once they have taken a while."""
+    from tqdm.auto import tqdm
+
+    return tqdm(items, label, total, leave=False, delay=2, disable=None)
 
 
 def on_cpu() -> bool:
@@ -148,8 +210,6 @@ def workers() -> int:
 
 def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
     """`function(*job)` for each job, in 64-bit mode. Long work shows a progress bar."""
-    from tqdm.auto import tqdm
-
     device = jax.config.values["jax_default_device"]
 
     def run(job: tuple[Any, ...]) -> Any:
@@ -161,6 +221,6 @@ def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> l
         results = pool.map(run, jobs)
         if len(jobs) <= workers():
             return list(results)
-        return list(tqdm(results, "Fitting", len(jobs), leave=False, delay=2, disable=None))
+        return list(progress(results, "Fitting", len(jobs)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

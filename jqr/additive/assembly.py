@@ -24,7 +24,8 @@ class Place(NamedTuple):
 
     kind: int
     stored: range  # Among the columns of the design,
-    free: range  # and among the coordinates.
+    free: range  # among the coordinates,
+    entries: range  # and among the indexed entries of a row.
     penalties: range
 
 
@@ -43,6 +44,7 @@ class Structure:
     centres: tuple[AnyArray | None, ...]
     places: tuple[Place, ...] = static()
     shape: Shape = static()
+    free: tuple[int, ...] = static()  # The coordinates without a penalty.
 
     def design(
         self, rows: Sequence[Rows], precision: Precision, length: int, intercept: int = 1
@@ -100,22 +102,27 @@ def _kinds(rows: Sequence[Rows], bases: Sequence[Basis]) -> list[int]:
 def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, ...], Shape]:
     kinds = _kinds(rows, bases)
     owned = np.cumsum([0, *(len(basis.diagonals) for basis in bases)]).tolist()
-    places, stored, free, core, groups = {}, 1, 1, 1, 1
+    places, stored, free, core, groups, entries = {}, 1, 1, 1, 1, 0
     for at in sorted(range(len(kinds)), key=kinds.__getitem__):
         size, transform = bases[at].diagonals.shape[1], bases[at].transform
         columns, stride = size if transform is None else len(transform), 1
+        width = 0 if kinds[at] == DENSE else rows[at].value.shape[1]
         if kinds[at] == GROUPED:
             groups, stride = size, kinds.count(GROUPED)
-        spans = (range(a, a + stride * b, stride) for a, b in ((stored, columns), (free, size)))
-        places[at] = Place(kinds[at], *spans, range(owned[at], owned[at + 1]))  # type: ignore[call-arg]
+        places[at] = Place(
+            kinds[at],
+            range(stored, stored + stride * columns, stride),
+            range(free, free + stride * size, stride),
+            range(entries, entries + width),
+            range(owned[at], owned[at + 1]),
+        )
+        entries += width
         if kinds[at] == GROUPED:
             stored, free = stored + 1, free + 1
         else:
             stored, free, core = stored + columns, free + size, core + size
-    banded = sum(
-        own.value.shape[1] for own, kind in zip(rows, kinds, strict=True) if kind == BANDED
-    )
-    shape = Shape(banded, kinds.count(WIDE), kinds.count(GROUPED), core, groups)
+    wide, grouped = kinds.count(WIDE), kinds.count(GROUPED)
+    shape = Shape(entries - wide - grouped, wide, grouped, core, groups)
     if core > MAX_CORE or (shape.size - core) * core > MAX_CROSS:
         raise ValueError(
             f"This model has {core:,} coefficients, and {shape.size - core:,} more in its largest "
@@ -163,5 +170,6 @@ def assemble(terms: Sequence[Term], weight: AnyArray) -> tuple[Structure, list[R
     bases = [term.basis(own, weight) for term, own in zip(terms, rows, strict=True)]
     places, shape = _places(rows, bases)
     centres = tuple(basis.centre for basis in bases)
-    parts = _transform(bases, places), _penalty(bases, places, shape)
-    return Structure(terms, *parts, centres, places, shape), rows
+    penalty = _penalty(bases, places, shape)
+    free = tuple(np.flatnonzero(penalty.free).tolist())
+    return Structure(terms, _transform(bases, places), penalty, centres, places, shape, free), rows

@@ -1,13 +1,14 @@
 """What an engine is given, and what it hands back. All of it is in standard units."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from jqr.additive.assembly import Structure
-from jqr.additive.design import Problem
-from jqr.additive.normal import Blocks
+from jqr.additive.design import Problem, Shape
+from jqr.additive.normal import Blocks, outer
 from jqr.precision import AnyArray, Precision, namespace, static
 from jqr.scaling import Scale
 
@@ -37,6 +38,10 @@ class Task:
         unit = self.y_scale.unit if self.loss == "quantile" else 1
         return self.precision.cast(self.weight_unit / unit)
 
+    def refuse_smoothing(self, reason: str) -> None:
+        if self.width is not None or (self.lambdas is not None and self.lambdas.size):
+            raise ValueError(f"{reason}, so it takes no lambdas or smoothing.")
+
     def published(self, theta: AnyArray) -> list[AnyArray]:
         """The intercept, then each term's coefficients, in the caller's units."""
         shift, unit = map(self.precision.cast, self.y_scale)
@@ -56,6 +61,12 @@ class Solution(NamedTuple):
     details: Any = None  # Whatever else the engine reports.
 
 
+@partial(jax.jit, static_argnames=("shape",))
+def sample_covariance(errors: AnyArray, *, shape: Shape) -> Blocks:
+    """The mean outer product of the rows."""
+    return outer(shape, errors.T / len(errors) ** 0.5)
+
+
 class Engine(Protocol):
     """A value of `method=`."""
 
@@ -63,6 +74,9 @@ class Engine(Protocol):
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
         """Of each member's error in theta. `cluster` numbers the rows' clusters from 0."""
+
+    def details(self, fit: Any) -> Any:
+        """What `fit.details` gives. If it has `notes()`, they are columns of a summary."""
 
     def report(self, task: Task, solution: Solution) -> None:
         """Warn of anything in a concrete solution that the caller should know."""

@@ -1,6 +1,5 @@
 """Additive quantile and expectile regression on arrays."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,6 @@ def fit_terms(
     if isinstance(method, Penalized):
         lambdas = _once("lambdas", lambdas, method.lambdas)
         smoothing = _once("smoothing", smoothing, method.smoothing)
-        method = replace(method, lambdas=None, smoothing=None)
     request = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
     solution = method.solve(request.task)
     if not is_traced(solution):
@@ -112,11 +110,12 @@ def smoothing_score(
     checks.one_of("loss", loss, LOSSES)
     if loss == "quantile":
         checks.positive("smoothing", 0 if smoothing is None else smoothing)
-    task, _, batch, sound = read_task(
+    request = read_task(
         loss, terms, y, tau, checks.positive("lambdas", lambdas), smoothing, weights
     )
-    xp, kind = task.precision.xp, LOSSES[loss]
+    task, kind = request.task, LOSSES[loss]
+    xp = task.precision.xp
     member = Member(task.tau, task.lambdas, 0 * task.tau if task.width is None else task.width)
     scores = each(criteria.score, (task.problem,), member, loss=kind, criterion=criterion)
     scores = scores + kind.power * xp.log(task.precision.cast(task.y_scale.unit))
-    return xp.where(sound, scores, np.nan).reshape(batch)[()]
+    return xp.where(request.sound, scores, np.nan).reshape(request.batch)[()]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jqr.additive.design import Design, Penalty
+from jqr.additive.design import Design, Penalty, Shape
 from jqr.precision import matmul, on_cpu
 
 
@@ -267,10 +267,10 @@ def freedom(inverse: Blocks, matrix: Blocks) -> Array:
     )
 
 
-def outer(design: Design, columns: Array) -> Blocks:
+def outer(shape: Shape, columns: Array) -> Blocks:
     """The sum of the outer products of the columns."""
-    head, tail = jnp.split(columns, [design.shape.core])
-    tail = tail.reshape(design.shape.groups, design.shape.grouped, columns.shape[1])
+    head, tail = jnp.split(columns, [shape.core])
+    tail = tail.reshape(shape.groups, shape.grouped, columns.shape[1])
     return Blocks(
         matmul(head, head.T), matmul(tail, head.T[None]), matmul(tail, tail.swapaxes(1, 2))
     )

@@ -16,11 +16,12 @@ from jqr.additive.engine import Solution, Task
 from jqr.additive.newton import Member
 from jqr.additive.normal import Blocks
 from jqr.losses import LOSSES, Loss
-from jqr.precision import AnyArray, constant, each, is_traced
+from jqr.precision import AnyArray, constant, each, is_traced, static
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Penalized:
     """Minimise the loss plus penalties.
@@ -33,7 +34,7 @@ class Penalized:
         lambdas, smoothing: As for `additive_quantile`.
     """
 
-    criterion: str = "calibrated"
+    criterion: str = static("calibrated")
     lambdas: Any = None
     smoothing: Any = None
 
@@ -75,6 +76,9 @@ class Penalized:
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
         member = Member(task.tau, solution.lambdas, solution.width)
         return each(sandwich.covariance, (task.problem, cluster), member, loss=LOSSES[task.loss])
+
+    def details(self, fit: Any) -> interior.Certificate | None:
+        return fit.certificate
 
     def report(self, task: Task, solution: Solution) -> None:
         failed = (~np.asarray(solution.converged)).sum()

@@ -14,10 +14,9 @@ from jqr.additive.design import Design
 from jqr.additive.engine import Engine, Solution, Task
 from jqr.additive.interior import Certificate
 from jqr.additive.normal import Blocks
-from jqr.additive.task import Request, padded_length
-from jqr.precision import AnyArray, Precision, constant, each, is_traced, matmul, namespace, static
+from jqr.additive.task import Request, cluster_codes, padded_length
+from jqr.precision import AnyArray, Precision, constant, each, is_traced, matmul, namespace
 from jqr.terms.base import Rows, Term
-from jqr.terms.variables import Labels
 
 
 @jax.tree_util.register_dataclass
@@ -42,10 +41,13 @@ class AdditiveFit:
     converged: AnyArray
     tau: AnyArray
     smoothing: AnyArray
-    levels: AnyArray  # `tau` as it was given.
-    task: Task
+    request: Request
     solution: Solution
-    method: Engine = static()
+    method: Engine
+
+    @property
+    def task(self) -> Task:
+        return self.request.task
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -59,9 +61,17 @@ class AdditiveFit:
         multipliers, gap = self.solution.details
         return Certificate(self.batched(multipliers[:, : self.task.rows]), self.batched(gap))
 
+    @property
+    def details(self) -> Any:
+        """What is particular to the method: the `Draws` of Gibbs, or the `Path` of Boosting."""
+        return self.method.details(self)
+
     def batched(self, values: AnyArray) -> AnyArray:
         """An array over the members, in the batch shape."""
         return values.reshape(self.tau.shape + values.shape[1:])
+
+    def with_solution(self, solution: Solution) -> "AdditiveFit":
+        return conclude(self.request, solution, self.method)
 
     def predict(self, new: Sequence[Any] | None = None, *, rearrange: bool = True) -> AnyArray:
         """The fit at new covariates, by default at the rows.
@@ -69,8 +79,8 @@ class AdditiveFit:
         `new` has an entry for each term: an array, or a tuple for a term with two covariates.
         Levels are sorted so that they do not cross, unless `rearrange` is false.
         """
-        curves = self.fitted if new is None else self.predict_terms(self.terms_at(new))
-        return self.uncrossed(curves) if rearrange else curves
+        curves = self.fitted if new is None else self._at(new)[1]
+        return self._uncrossed(curves) if rearrange else curves
 
     def interval(
         self,
@@ -86,95 +96,64 @@ class AdditiveFit:
         hold for all the rows asked for at once. `cluster` labels the rows of the fit, and allows
         for any dependence within a cluster.
         """
-        terms = self.terms if new is None else self.terms_at(new)
-        curves = self.uncrossed(self.predict_terms(terms))
-        half = self._half_widths(*self._design(terms), None, coverage, simultaneous, cluster)
-        half = half[..., : curves.shape[-1]]
+        design, curves = (self.task.problem.design, self.fitted) if new is None else self._at(new)
+        half = self._half_widths(
+            design, np.zeros(design.shape.size), coverage, simultaneous, cluster
+        )
+        curves, half = self._uncrossed(curves), half[..., : curves.shape[-1]]
         return curves - half, curves + half
 
     def effect(
         self,
         place: int,
-        term: Term,
         *,
         coverage: float | None = 0.95,
         simultaneous: bool = False,
         cluster: Any = None,
-    ) -> tuple[AnyArray, AnyArray | None]:
-        """One term's part of the fit at its covariates, and the half-widths of limits about it.
+    ) -> tuple[list[np.ndarray], AnyArray, AnyArray | None]:
+        """A grid of one term's covariates, its effect there, and the half-widths of limits on that.
 
-        `term` is `terms[place]`, or that on other covariates, from its `at` or `grid`.
+        The effects of a linear term are its slopes. A term that is multiplied by a number is shown
+        where that number is 1.
         """
-        structure, (xp, dtype) = self.task.structure, self.task.precision
-        own = term.rows()
-        count = len(own.value)
-        silent = [
-            Rows(
-                *(
-                    None if v is None else xp.zeros((count, v.shape[1]), v.dtype)
-                    for v in other.rows()
-                )
-            )
-            for other in (other.first_row() for other in self.terms)
-        ]
-        silent[place] = own
-        design = structure.design(
-            silent, self.task.precision, padded_length(count, self.task.precision), 0
-        )
-        centre = xp.zeros(structure.shape.size, dtype)
+        structure, precision = self.task.structure, self.task.precision
+        term, grid = self.terms[place].grid()
+        count = len(grid[0])
+        rows = [_silent(other.first_row().rows(), count) for other in self.terms]
+        rows[place] = term.rows()
+        design = structure.design(rows, precision, padded_length(count, precision), intercept=0)
+        centre = np.zeros(structure.shape.size)
         if structure.centres[place] is not None:
-            free = structure.places[place].free
-            centre = xp.pad(structure.centres[place], (free.start, len(centre) - free.stop)).astype(
-                dtype
-            )
-        values = (
-            _times(design, self.solution.theta)[:, :count]
-            - matmul(self.solution.theta, centre)[:, None]
-        )
-        values = self.batched(
-            xp.where(
-                term.missing()[None],
-                np.nan,
-                values * self.task.precision.cast(self.task.y_scale.unit),
-            )
-        )
+            centre[part(structure.places[place].free)] = structure.centres[place]
+        theta = self.solution.theta * precision.cast(self.task.y_scale.unit)
+        values = _times(design, theta)[:, :count] - matmul(theta, precision.cast(centre))[:, None]
         if coverage is None:
-            return values, None
-        return values, self._half_widths(design, count, centre, coverage, simultaneous, cluster)[
-            ..., :count
-        ]
+            return grid, self.batched(values), None
+        half = self._half_widths(design, centre, coverage, simultaneous, cluster)
+        return grid, self.batched(values), half[..., :count]
 
-    def uncrossed(self, curves: AnyArray) -> AnyArray:
-        return crossing.rearrange(curves, self.levels, self.tau.shape)
+    def _uncrossed(self, curves: AnyArray) -> AnyArray:
+        return crossing.rearrange(curves, self.request.tau, self.tau.shape)
 
-    def terms_at(self, new: Sequence[Any]) -> list[Term]:
+    def _at(self, new: Sequence[Any]) -> tuple[Design, AnyArray]:
         if not isinstance(new, list | tuple) or len(new) != len(self.terms):
             raise ValueError(
                 f"Pass a list with the covariates of each of the {len(self.terms)} terms."
             )
-        return [term.at(values) for term, values in zip(self.terms, new, strict=True)]
-
-    def predict_terms(self, terms: Sequence[Term]) -> AnyArray:
-        design, count = self._design(terms)
-        theta = design.value.dtype.type(1) * self.solution.theta
-        return self.batched(_curves(self.task, terms, design, theta, count, self.fitted_members()))
-
-    def fitted_members(self) -> AnyArray:
-        return ~namespace(self.coefficients).isnan(self.coefficients[..., 0]).ravel()
-
-    def _design(self, terms: Sequence[Term]) -> tuple[Design, int]:
-        if terms is self.terms:
-            return self.task.problem.design, self.task.rows
-        counts = {len(term.missing()) for term in terms} or {1}
-        if len(counts) > 1:
+        terms = [term.at(values) for term, values in zip(self.terms, new, strict=True)]
+        count, *others = {len(term.missing()) for term in terms} or {1}
+        if others:
             raise ValueError("The new covariates must all have the same number of rows.")
-        (count,) = counts
-        precision = Precision.of([self.task.problem.y], [terms])
+        leaves = [leaf for leaf in jax.tree.leaves(terms) if isinstance(leaf, jax.Array)]
+        precision = Precision.of([self.task.problem.y, *leaves])
         rows = [term.rows() for term in terms]
-        return self.task.structure.design(rows, precision, padded_length(count, precision)), count
+        design = self.task.structure.design(rows, precision, padded_length(count, precision))
+        return design, self.batched(
+            _curves(self.request, terms, design, self.solution.theta, count)
+        )
 
     def _covariance(self, cluster: Any) -> Blocks:
-        codes = None if cluster is None else _cluster_codes(self.task, cluster)
+        codes = None if cluster is None else cluster_codes(self.task, cluster, "cluster")
         key = None if codes is None or is_traced(codes) else np.asarray(codes).tobytes()
         kept = vars(self).setdefault("_covariances", {})  # It can take as long as the fit did.
         if is_traced(codes) or key not in kept:
@@ -185,16 +164,9 @@ class AdditiveFit:
         return kept[key]
 
     def _half_widths(
-        self,
-        design: Design,
-        count: int,
-        centre: AnyArray | None,
-        coverage: Any,
-        simultaneous: bool,
-        cluster: Any,
+        self, design: Design, centre: np.ndarray, coverage: Any, simultaneous: bool, cluster: Any
     ) -> AnyArray:
         cast = Precision.of([design.value], [coverage]).cast
-        centre = np.zeros(design.shape.size) if centre is None else centre
         shared = constant((design, cast(centre), cast(checks.coverage(coverage))))
         half = each(
             bands.half_widths, shared, self._covariance(cluster), simultaneous=bool(simultaneous)
@@ -215,55 +187,51 @@ class AdditiveFit:
         return "\n".join(lines)
 
 
-def _cluster_codes(task: Task, cluster: Any) -> AnyArray:
-    codes = cluster if is_traced(cluster) else Labels.read("cluster", cluster).codes
-    weight = task.problem.weight
-    if codes.shape != (task.rows,):
-        raise ValueError(f"cluster must have a label for each of the fit's {task.rows:,} rows.")
-    if not is_traced(codes, weight):
-        used = codes[np.asarray(weight)[: task.rows] > 0]
-        if (used < 0).any() or (used == used[0]).all():
-            raise ValueError("cluster must label every row of the fit, with at least two labels.")
-    return namespace(codes).pad(codes, (0, len(weight) - task.rows), constant_values=-1)
+def _silent(rows: Rows, count: int) -> Rows:
+    shape = count, rows.value.shape[1]
+    return Rows(None if rows.index is None else np.zeros(shape, np.int32), np.zeros(shape))
 
 
 def _times(design: Design, theta: AnyArray) -> AnyArray:
     if namespace(design, theta) is np:
         return np.stack([design.times(one) for one in theta])
-    return jax.vmap(jax.tree.map(jax.numpy.asarray, design).times)(theta)
+    return jax.vmap(design.times)(Precision.of([theta, design.value]).cast(theta))
 
 
 def _curves(
-    task: Task, terms: Sequence[Term], design: Design, theta: AnyArray, count: int, sound: AnyArray
+    request: Request, terms: Sequence[Term], design: Design, theta: AnyArray, count: int
 ) -> AnyArray:
     values = _times(design, theta)[:, :count]
-    precision = Precision.of([values])
-    known = sound[:, None]
+    precision, known = Precision.of([values]), request.sound[:, None]
     for term in terms:
         known = known & ~term.missing()[None]
     return precision.xp.where(
-        known, jax.tree.map(precision.cast, task.y_scale).undo(values), np.nan
+        known, jax.tree.map(precision.cast, request.task.y_scale).undo(values), np.nan
     )
 
 
 def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFit:
     """Put a solution in the caller's units and shapes."""
-    task, levels, batch, sound = request
-    xp, structure = task.precision.xp, task.structure
-    fitted = _curves(task, structure.terms, task.problem.design, solution.theta, task.rows, sound)
-    coefficients = xp.concatenate(task.published(solution.theta), -1)
+    task, sound = request.task, request.sound
+    xp, structure = namespace(task, solution), task.structure
+
+    def shaped(values: AnyArray) -> AnyArray:
+        return xp.reshape(values, request.batch + values.shape[1:])
+
     edf = [
         solution.freedom[:, part(place.free)].sum(1, keepdims=True) for place in structure.places
     ]
-    lambdas = solution.lambdas if task.lambdas is None else task.lambdas
-    arrays = [
-        fitted,
-        xp.where(sound[:, None], coefficients, np.nan),
-        lambdas * task.lambda_unit,
-        xp.concatenate([solution.freedom[:, :0], *edf], 1),
-        solution.converged & sound,
-        task.tau,
-        solution.width * task.precision.cast(task.y_scale.unit),
-    ]
-    shaped = (values.reshape(batch + values.shape[1:]) for values in arrays)
-    return AdditiveFit(*shaped, levels, task, solution, method)  # type: ignore[call-arg]
+    return AdditiveFit(
+        shaped(_curves(request, structure.terms, task.problem.design, solution.theta, task.rows)),
+        shaped(
+            xp.where(sound[:, None], xp.concatenate(task.published(solution.theta), -1), np.nan)
+        ),
+        shaped((solution.lambdas if task.lambdas is None else task.lambdas) * task.lambda_unit),
+        shaped(xp.concatenate([solution.freedom[:, :0], *edf], 1)),
+        shaped(solution.converged & sound),
+        shaped(task.tau),
+        shaped(solution.width * task.precision.cast(task.y_scale.unit)),
+        request,
+        solution,
+        method,
+    )

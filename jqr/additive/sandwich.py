@@ -21,7 +21,9 @@ def _clustered(problem: Problem, factor: Factor, score: Array, cluster: Array) -
     def add(step: Array, total: Blocks) -> Blocks:
         own = step * _CLUSTERS + jnp.arange(_CLUSTERS, dtype=cluster.dtype)
         sums = lax.map(lambda one: problem.design.collect(jnp.where(cluster == one, score, 0)), own)
-        return total.plus(normal.outer(problem.design, factor.backward(factor.forward(sums.T))))
+        return total.plus(
+            normal.outer(problem.design.shape, factor.backward(factor.forward(sums.T)))
+        )
 
     return lax.fori_loop(0, -(-count // _CLUSTERS), add, normal.zeros(problem.design))
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,18 +12,21 @@ from jqr import checks
 from jqr.additive.assembly import assemble
 from jqr.additive.design import Problem
 from jqr.additive.engine import Task
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace
+from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, static
 from jqr.scaling import scale_of
 from jqr.terms.base import Term
+from jqr.terms.variables import Labels
 
 MAX_ENTRIES = 500_000_000  # Stored in the design. Each takes about 50 bytes while it is built.
 
 
-class Request(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Request:
     task: Task
     tau: AnyArray  # As it was given.
-    batch: tuple[int, ...]
     sound: AnyArray  # Whether each member is in range, as a traced one need not be.
+    batch: tuple[int, ...] = static()
 
 
 def padded_length(rows: int, precision: Precision) -> int:
@@ -128,4 +131,20 @@ def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> R
         width = xp.where(sound, width, 1)
     lambdas = None if lambdas is None else xp.where(sound[:, None], lambdas, 1)
     members = replace(task, tau=xp.where(sound, tau, 0.5), lambdas=lambdas, width=width)
-    return Request(members, task.tau, batch, sound)
+    return Request(members, task.tau, sound, batch)
+
+
+def cluster_codes(task: Task, cluster: Any, name: str) -> AnyArray:
+    """The clusters of the rows, numbered from 0, and padded as they are."""
+    codes, weight = (
+        cluster if is_traced(cluster) else Labels.read(name, cluster).codes,
+        task.problem.weight,
+    )
+    if codes.shape != (task.rows,):
+        raise ValueError(f"{name} must have a label for each of the fit's {task.rows:,} rows.")
+    if not is_traced(codes, weight):
+        used = codes[np.asarray(weight)[: task.rows] > 0]
+        if (used < 0).any() or (used == used[0]).all():
+            raise ValueError(f"{name} must label every row of the fit, with at least two labels.")
+        codes = np.searchsorted(np.unique(used), codes).astype(np.int32)
+    return namespace(codes).pad(codes, (0, len(weight) - task.rows))

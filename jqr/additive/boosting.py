@@ -1,0 +1,218 @@
+"""Componentwise boosting for quantiles and expectiles."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqr import checks
+from jqr.additive import descent, learners
+from jqr.additive.descent import Booster, Search, State, Style, Trail
+from jqr.additive.engine import Solution, Task, sample_covariance
+from jqr.additive.normal import Blocks
+from jqr.additive.task import cluster_codes, read_task
+from jqr.precision import (
+    AnyArray,
+    compiled,
+    each,
+    is_traced,
+    namespace,
+    static,
+    without_derivatives,
+)
+
+if TYPE_CHECKING:
+    from jqr.additive.path import Path
+    from jqr.additive.result import AdditiveFit
+
+MAX_STEPS = 100_000
+_RESAMPLES = 50
+_build = compiled(lambda problem, plan: learners.build(problem, plan))
+
+
+class Record(NamedTuple):
+    """What a boosted solution keeps of its run."""
+
+    df: AnyArray
+    steps: AnyArray
+    risk: AnyArray
+    learner: AnyArray
+    lambdas: AnyArray
+    held_out: AnyArray | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Boosting:
+    """At each step, fit every term to the negative gradient, and add a little of the best.
+
+    Args:
+        steps: The smoothing parameter. By default it is chosen by cross-validation.
+        rate: The share of the best fit that is added.
+        df: Each learner's degrees of freedom, counting its constant. By default 4, or 2 with
+            `split`; cross-validation doubles that for as long as the risk is slow to turn.
+        split: Let the linear and nonlinear parts of a smooth term compete separately. By default
+            this is done if the model has linear terms, which could not otherwise compete fairly.
+        folds: For cross-validation. They are stratified by y, so they need no seed.
+        groups: Labels, or in `jqr.fit` a column, whose rows are to share a fold.
+        offset: The constant to start from; by default the level's own.
+        scaled: Divide the gradient by the loss's curvature, so that `rate` has no units.
+    """
+
+    steps: int | None = static(None)
+    rate: float = static(0.1)
+    df: float | None = static(None)
+    split: bool | None = static(None)
+    folds: int = static(5)
+    groups: Any = None
+    offset: float | None = static(None)
+    scaled: bool = static(True)
+
+    def __post_init__(self) -> None:
+        checks.whole("folds", self.folds, 2)
+        checks.require("rate", self.rate, lambda r: (r > 0) & (r <= 1), "above 0 and at most 1")
+        if self.df is not None:
+            checks.require(
+                "df",
+                self.df,
+                lambda df: (df > 1) & (df < np.inf),
+                "above 1, since it counts the constant",
+            )
+        if self.steps is not None:
+            check_steps(self.steps)
+
+    def splits(self, task: Task) -> bool:
+        small = (not place.penalties and 0 < len(place.free) < 3 for place in task.structure.places)
+        return any(small) if self.split is None else self.split
+
+    def booster(self, task: Task) -> tuple[Booster, Style]:
+        task.refuse_smoothing("Boosting smooths by its number of steps")
+        cast, plan = task.precision.cast, learners.plan(task.structure, self.splits(task))[0]
+        rate = (
+            self.rate if self.scaled or task.loss == "expectile" else self.rate / task.y_scale.unit
+        )
+        offset = None if self.offset is None else cast(task.y_scale.apply(self.offset))
+        booster = Booster(task.problem, plan, _build(task.problem, plan), cast(rate), offset)
+        return booster, Style(task.loss, self.scaled)
+
+    def first_df(self, task: Task) -> AnyArray:
+        return task.precision.xp.full_like(task.tau, self.df or (2 if self.splits(task) else 4))
+
+    def stepper(
+        self, terms: Any, y: Any, tau: Any, *, loss: str = "quantile", weights: Any = None
+    ) -> "Stepper":
+        """The pure functions `init` and `step` at one level, for a JAX pipeline."""
+        task = jax.tree.map(jnp.asarray, read_task(loss, terms, y, tau, None, None, weights).task)
+        if len(task.tau) > 1:
+            raise ValueError("A stepper is for one level; use jax.vmap for several.")
+        booster, style = self.booster(task)
+        return Stepper(task, booster.tuned(self.first_df(task)[0])[0], style)
+
+    def solve(self, task: Task) -> Solution:
+        task = without_derivatives(task, "Boosting")
+        (booster, style), df = self.booster(task), self.first_df(task)
+        if self.steps is not None:
+            return rerun(task, booster, style, df, self.steps)
+        groups = None if self.groups is None else cluster_codes(task, self.groups, "groups")
+        fold = (ranks(task) if groups is None else groups) % self.folds
+        options = {"style": style, "room": MAX_STEPS, "folds": self.folds, "climb": self.df is None}
+        found: Search = each(descent.cross_validate, (booster, fold), (task.tau, df), **options)
+        solution = rerun(task, booster, style, found.df, found.steps)
+        held_out = task.precision.xp.where(found.risk < np.inf, found.risk, np.nan)
+        if not is_traced(held_out):
+            held_out = held_out[:, : np.isfinite(held_out).sum(1).max()]
+        return solution._replace(
+            converged=solution.converged & found.turned,
+            details=solution.details._replace(held_out=held_out),
+        )
+
+    def resample(
+        self, task: Task, df: AnyArray, steps: AnyArray, weights: AnyArray, most: int
+    ) -> Any:
+        """`descent.resample` at each level for each row of `weights`: (levels, resamples, ...)."""
+        (booster, style), xp = self.booster(task), task.precision.xp
+        weights = task.precision.cast(weights) * task.problem.weight[None]
+        found = []
+        for member in zip(task.tau, df, steps, strict=True):
+            members = (*(xp.full(len(weights), value) for value in member), weights)
+            found.append(each(descent.resample, (booster, np.int32(most)), members, style=style))
+        return jax.tree.map(lambda *levels: xp.stack(levels), *found)
+
+    def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
+        """A Bayesian bootstrap. Resamples run twice as long, to show the bias of stopping early."""
+        unit, record = ranks(task) if cluster is None else cluster, solution.details
+        weights = np.random.default_rng(0).exponential(size=(len(unit), _RESAMPLES))
+        weights = namespace(unit).asarray(weights)[unit].T
+        thetas, _ = self.resample(task, record.df, 2 * record.steps + 20, weights, MAX_STEPS)
+        return each(
+            sample_covariance, (), thetas - solution.theta[:, None], shape=task.structure.shape
+        )
+
+    def details(self, fit: "AdditiveFit") -> "Path":
+        from jqr.additive.path import Path
+
+        return Path(fit, self)
+
+    def report(self, task: Task, solution: Solution) -> None:
+        if not np.all(solution.converged):
+            checks.warn(
+                f"The held-out risk had not turned after {MAX_STEPS:,} steps. Raise df or rate."
+            )
+
+
+def check_steps(steps: int) -> None:
+    checks.whole("steps", steps, 0)
+    if steps > MAX_STEPS:
+        raise ValueError(
+            f"steps is {steps:,}, and the limit is {MAX_STEPS:,}. Raise df or rate instead."
+        )
+
+
+def ranks(task: Task) -> AnyArray:
+    """Each row's place in an order by y, which owes nothing to the order of the caller's rows."""
+    design, _, y, weight = task.problem
+    mixture = design.times(task.precision.cast(np.cos(np.arange(design.shape.size))))
+    xp = task.precision.xp
+    return xp.argsort(xp.lexsort((mixture, y, weight == 0))).astype(np.int32)
+
+
+def rerun(task: Task, booster: Booster, style: Style, df: AnyArray, steps: Any) -> Solution:
+    xp, longest = task.precision.xp, MAX_STEPS if is_traced(steps) else int(np.max(steps))
+    steps = xp.broadcast_to(steps, df.shape).astype(np.int32)
+    room = MAX_STEPS if xp is np else max(longest, 1)  # On NumPy data, one compilation serves all.
+    trail: Trail = each(descent.run, (booster,), (task.tau, df, steps), style=style, room=room)
+    heads = np.concatenate([own[:, 0] for own in booster.plan.batches + booster.plan.diagonal])
+    freedom = trail.edf @ (heads[:, None] == np.arange(trail.theta.shape[1])[None]).astype(df.dtype)
+    record = Record(
+        df, steps, trail.risk[:, : longest + 1], trail.learner[:, :longest], trail.lambdas, None
+    )
+    lambdas = xp.full((len(df), len(task.problem.penalty.diagonals)), np.nan, df.dtype)
+    return Solution(
+        trail.theta, lambdas, 0 * df, freedom, freedom < 0, xp.isfinite(trail.theta).all(1), record
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stepper:
+    """A run's state is in standard units; `coefficients` puts it in the caller's."""
+
+    task: Task
+    booster: Booster
+    style: Style = static()
+
+    def init(self) -> State:
+        return descent.init(self.booster, self.task.tau[0], self.task.problem.weight, self.style)
+
+    def step(self, state: State) -> State:
+        return _step(self.booster, self.task.tau[0], self.task.problem.weight, state, self.style)
+
+    def coefficients(self, state: State) -> Array:
+        return jnp.concatenate(self.task.published(state.theta), -1)
+
+
+_step = partial(jax.jit, static_argnums=4)(descent.step)

@@ -1,0 +1,212 @@
+"""Bayesian additive quantile regression: the model, its chains, and their draws."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqr import checks
+from jqr.additive import newton, normal, sampler, tuning
+from jqr.additive.design import Problem
+from jqr.additive.engine import Solution, Task, sample_covariance
+from jqr.additive.newton import Member
+from jqr.additive.normal import Blocks
+from jqr.additive.penalised import Penalized
+from jqr.additive.posterior import Draws, diagnose
+from jqr.additive.sampler import Posterior, State
+from jqr.additive.task import read_task
+from jqr.losses import SmoothedCheck
+from jqr.precision import AnyArray, each, is_traced, progress, static, without_derivatives
+
+if TYPE_CHECKING:
+    from jqr.additive.result import AdditiveFit
+
+_CHUNK = 50  # Sweeps between two updates of the progress bar.
+MAX_DRAWN = 500_000_000  # Numbers kept.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Gibbs:
+    """Sample the posterior of a quantile model with asymmetric Laplace errors. The fit is its mean.
+
+    Args:
+        draws, warmup: How many sweeps each chain keeps, and how many it discards first.
+        chains: For each level.
+        seed: An integer or a JAX key.
+        posterior: That likelihood is only a working one. "calibrated" fixes its scale where the
+            posterior is as wide as the estimate's real error, and gives sandwich intervals.
+            "plain" samples the scale too; it overfits outer levels, and its intervals are short.
+        prior: (a, b) of the inverse gamma prior of the scale and of each smoothing variance, in
+            the units of the data. By default it is vague, and follows those units.
+        mesh: A `jax.sharding.Mesh`, over whose devices the chains are spread.
+    """
+
+    draws: int = static(1000)
+    warmup: int = static(250)
+    chains: int = static(4)
+    seed: Any = 0
+    posterior: str = static("calibrated")
+    prior: tuple[float, float] | None = static(None)
+    mesh: Any = static(None)
+
+    def __post_init__(self) -> None:
+        for name, least in ("draws", 4), ("warmup", 0), ("chains", 1):
+            checks.whole(name, getattr(self, name), least)
+        checks.one_of("posterior", self.posterior, ("calibrated", "plain"))
+        if self.prior is not None and checks.positive("prior", self.prior).shape != (2,):
+            raise ValueError("prior must be a pair (a, b).")
+
+    def _prepare(self, task: Task) -> tuple[Posterior, State, Array]:
+        if task.loss != "quantile":
+            raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
+        task.refuse_smoothing("Gibbs samples the smoothing variances")
+        prior = None
+        if self.prior is not None:
+            (a, b), unit = self.prior, task.y_scale.unit
+            prior = tuple(map(task.precision.cast, (a, b / unit, b / unit**2)))
+        return each(_prepare, (task.problem, prior), task.tau, plain=self.posterior == "plain")
+
+    def sampler(self, terms: Any, y: Any, tau: Any, *, weights: Any = None) -> "Sampler":
+        """The pure functions `init` and `step` of one chain at one level, for a JAX pipeline."""
+        task = read_task("quantile", terms, y, tau, None, None, weights).task
+        if len(task.tau) > 1:
+            raise ValueError("A sampler is for one level; use jax.vmap for several.")
+        model, centre, _ = jax.tree.map(lambda values: jnp.asarray(values[0]), self._prepare(task))
+        return Sampler(jax.tree.map(jnp.asarray, task), model, centre)
+
+    def solve(self, task: Task) -> Solution:
+        task = without_derivatives(task, "Gibbs sampling")
+        xp, levels, sweeps = task.precision.xp, len(task.tau), self.warmup + self.draws
+        kept = levels * self.chains * self.draws * task.structure.shape.size
+        if kept > MAX_DRAWN:
+            raise ValueError(
+                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for fewer draws, chains or levels."
+            )
+        if is_traced(self.seed):
+            task, xp = jax.tree.map(jnp.asarray, task), jnp
+        model, centre, freedom = self._prepare(task)
+        models, states = jax.tree.map(lambda v: xp.repeat(v, self.chains, 0), (model, centre))
+        chain = np.tile(np.arange(self.chains, dtype=np.int32), levels)
+        shared, size, chunks = (
+            (task.problem, _key_data(self.seed, xp)),
+            _CHUNK if xp is np else sweeps,
+            [],
+        )
+        for first in progress(range(0, sweeps, size), "Sampling"):
+            found = each(
+                _run, (*shared, np.int32(first)), (models, states, chain), mesh=self.mesh, size=size
+            )
+            states = jax.tree.map(lambda values: values[:, -1], found)
+            keep = slice(max(self.warmup - first, 0), sweeps - first)
+            chunks.append(jax.tree.map(lambda values, keep=keep: values[:, keep], found))
+
+        def joined(*parts: AnyArray) -> AnyArray:
+            return xp.concatenate(parts, 1).reshape(
+                levels, self.chains, self.draws, *parts[0].shape[2:]
+            )
+
+        draws = jax.tree.map(joined, *chunks)
+        theta = draws.theta.mean((1, 2))
+        lambdas = xp.exp(xp.log(draws.scale[..., None] / (2 * draws.variances)).mean((1, 2)))
+        return Solution(
+            theta, lambdas, 0 * task.tau, freedom, model.dropped, xp.isfinite(theta).all(1), draws
+        )
+
+    def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
+        if self.posterior == "calibrated":
+            return Penalized().covariance(task, solution, cluster)
+        if cluster is not None:
+            raise ValueError('The plain posterior ignores clusters; use posterior="calibrated".')
+        draws = solution.details.theta.reshape(len(solution.theta), -1, solution.theta.shape[1])
+        return each(
+            sample_covariance, (), draws - solution.theta[:, None], shape=task.structure.shape
+        )
+
+    def details(self, fit: "AdditiveFit") -> Draws:
+        return Draws(fit)
+
+    def report(self, task: Task, solution: Solution) -> None:
+        diagnose(task, solution.details)
+
+
+def _key_data(seed: Any, xp: Any) -> AnyArray:
+    if not isinstance(seed, jax.Array | np.ndarray) or seed.shape != (2,):
+        typed = isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        with jax.ensure_compile_time_eval():
+            seed = jax.random.key_data(seed if typed else jax.random.key(seed))
+    return xp.asarray(seed)
+
+
+@partial(jax.jit, static_argnames=("plain",))
+def _prepare(
+    problem: Problem, prior: tuple[Array, ...] | None, tau: Array, *, plain: bool
+) -> tuple[Posterior, State, Array]:
+    """The model, its rough centre and its degrees of freedom, all from the penalised fit."""
+    loss, penalty = SmoothedCheck(), problem.penalty
+    found = newton.solve(problem, Member(tau, None, None), loss=loss)
+    residual = problem.y - problem.design.times(found.theta)
+    density = tuning.noise(problem, loss, residual, tau, found.width, found.freedom.sum()).curvature
+    scale = tau * (1 - tau) / density
+    information = density * normal.gram(problem.design, problem.weight, sparse=True).diagonal()
+    # Below these variances a term's penalised part is all but gone, so the prior may end there.
+    ratios = jnp.where(penalty.diagonals > 0, penalty.diagonals / information[None], jnp.inf)
+    faint = jnp.nan_to_num(scale * ratios.min(1), posinf=1.0)
+    shape, scale_rate, rates = prior or (jnp.full_like(tau, 1e-3), 1e-3 * scale, 0.05 * faint)
+    rates = jnp.broadcast_to(rates, faint.shape)
+    model = Posterior(tau, shape, scale_rate if plain else None, rates, found.dropped, information)
+    return (
+        model,
+        State(found.theta, scale, jnp.maximum(scale / (2 * found.lambdas), rates)),
+        found.freedom,
+    )
+
+
+def _disperse(key: Array, centre: State) -> State:
+    """Chains start apart, or their agreement would show nothing."""
+    noise = jax.random.normal(key, centre.variances.shape, centre.variances.dtype)
+    return centre._replace(variances=centre.variances * jnp.exp(noise))
+
+
+@partial(jax.jit, static_argnames=("size",))
+def _run(
+    problem: Problem,
+    seed: Array,
+    first: Array,
+    member: tuple[Posterior, State, Array],
+    *,
+    size: int,
+) -> State:
+    model, state, chain = member
+    start_key, key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(seed), chain))
+    state = jax.tree.map(partial(jnp.where, first == 0), _disperse(start_key, state), state)
+
+    def sweep(state: State, number: Array) -> tuple[State, State]:
+        state = sampler.step(jax.random.fold_in(key, number), problem, model, state)
+        return state, state
+
+    return lax.scan(sweep, state, first + jnp.arange(size, dtype=jnp.int32))[1]
+
+
+class Sampler(NamedTuple):
+    """A chain's state is in standard units; `coefficients` puts it in the caller's."""
+
+    task: Task
+    model: Posterior
+    centre: State
+
+    def init(self, key: Array) -> State:
+        return _disperse(key, self.centre)
+
+    def step(self, key: Array, state: State) -> State:
+        return _step(key, self.task.problem, self.model, state)
+
+    def coefficients(self, state: State) -> Array:
+        return jnp.concatenate(self.task.published(state.theta), -1)
+
+
+_step = jax.jit(sampler.step)

@@ -1,0 +1,158 @@
+"""Boosting's learners: penalised least-squares fits of one term each, of equal flexibility.
+
+Every learner also fits a constant. Its degrees of freedom are tr(2H - H'H) for its hat matrix H,
+which is what a learner gains by chance, so equal values make the competition fair.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jqr.additive import normal
+from jqr.additive.assembly import GROUPED, Structure
+from jqr.additive.design import Problem
+from jqr.precision import matmul
+
+
+class Plan(NamedTuple):
+    """The learners in batches of one size. Their numbers run through the batches in order."""
+
+    batches: tuple[np.ndarray, ...]  # Each is (learners, coordinates).
+    diagonal: tuple[np.ndarray, ...]  # Likewise, for learners of grouped effects.
+    term: np.ndarray
+    first_entry: np.ndarray  # Where the term's entries start in a row of the design.
+    entries: np.ndarray  # Empty; its length is the most entries that one term has.
+
+
+def plan(structure: Structure, split: bool) -> tuple[Plan, list[str]]:
+    """The learners and their names. `split` parts each term's free coordinates from the rest."""
+    batches = defaultdict(list)
+    for at, (term, place) in enumerate(zip(structure.terms, structure.places, strict=True)):
+        own = np.array(place.free, np.int32)
+        free = np.isin(own, structure.free)
+        parts = {term.name: own}
+        if split and free.any() and not free.all():
+            parts = {f"{term.name}, linear": own[free], f"{term.name}, nonlinear": own[~free]}
+        for name, coordinates in parts.items():
+            if len(coordinates):
+                batches[place.kind == GROUPED, len(coordinates)].append((coordinates, at, name))
+    if not batches:
+        raise ValueError("Boosting needs at least one term that varies.")
+    keys = sorted(batches)
+    _, terms, names = zip(*(learner for key in keys for learner in batches[key]), strict=True)
+    dense, diagonal = (
+        tuple(np.stack([one[0] for one in batches[key]]) for key in keys if key[0] == grouped)
+        for grouped in (False, True)
+    )
+    spans = [structure.places[at].entries for at in terms]
+    first = np.array([span.start for span in spans], np.int32)
+    return Plan(
+        dense, diagonal, np.array(terms, np.int32), first, np.zeros((max(map(len, spans)), 0))
+    ), list(names)
+
+
+class Batch(NamedTuple):
+    """Learners in a basis where the centred Gram matrix is diag(data), and the penalty the rest."""
+
+    coordinates: Array
+    basis: Array  # (learners, coordinates, directions), or only its diagonal.
+    data: Array
+    unit: Array  # The penalty as it is here, over the term's own.
+    gain: Array | None = None  # 1 / (data + lambda (1 - data)), once lambda is set.
+
+    def project(self, score: Array) -> Array:
+        own = score[self.coordinates]
+        return self.basis * own if self.basis.ndim == 2 else matmul(own[:, None], self.basis)[:, 0]
+
+    def expand(self, along: Array) -> Array:
+        return (
+            self.basis * along
+            if self.basis.ndim == 2
+            else matmul(self.basis, along[..., None])[..., 0]
+        )
+
+    def tuned(self, df: Array) -> tuple["Batch", Array]:
+        """With `df` degrees of freedom beside the constant, and the lambdas that give them.
+
+        A learner keeps one more than its unpenalised part has, or it could never bend.
+        """
+        goal = jnp.maximum(
+            df, jnp.where(df < (self.data == 1).sum(1) + 0.5, (self.data == 1).sum(1) + 1, 0)
+        )
+
+        def gain(logs: Array) -> Array:
+            return 1 / (self.data + jnp.exp(logs)[:, None] * (1 - self.data))
+
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            hat = self.data * gain(middle)
+            loose = (hat * (2 - hat)).sum(1) > goal
+            return jnp.where(loose, middle, ends[0]), jnp.where(loose, ends[1], middle)
+
+        reach = jnp.full_like(self.unit, -jnp.log(jnp.finfo(self.unit.dtype).eps))
+        logs = lax.fori_loop(0, 60, halve, (-reach, reach))[0]
+        return self._replace(gain=jnp.where(self.data > 0, gain(logs), 0)), jnp.exp(
+            logs
+        ) * self.unit
+
+
+def _diagonalise(data: Array, penalty: Array) -> tuple[Array, Array, Array]:
+    eps, identity = jnp.finfo(data.dtype).eps, jnp.eye(len(data), dtype=data.dtype)
+    penalty = jnp.where(penalty.any(), penalty, identity * data)  # A factor gets a ridge.
+    unit = jnp.nan_to_num(data.trace() / penalty.trace(), nan=1.0)
+    total = data + unit * penalty
+    total += identity * jnp.where(total > 0, 8 * eps * total, 1)
+    root = solve_triangular(jnp.linalg.cholesky(total), identity, lower=True)
+    shares, vectors = jnp.linalg.eigh(matmul(matmul(root, data), root.T))
+    shares = jnp.where(shares < 64 * eps, 0, jnp.where(shares > 1 - 64 * eps, 1, shares))
+    return matmul(root.T, vectors), shares, unit
+
+
+class Learners(NamedTuple):
+    batches: list[Batch]
+    mean: Array  # The mean row of the design.
+
+
+@jax.jit
+def build(problem: Problem, plan: Plan) -> Learners:
+    design, penalty, _, weight = problem
+    gram, mean = normal.gram(design, weight, sparse=True), design.collect(weight) / weight.sum()
+    head = mean[: design.shape.core]
+    centred = gram.core - weight.sum() * head[:, None] * head[None]
+    rough = normal.zeros(design).penalised(penalty, jnp.ones_like(penalty.diagonals[:, 0])).core
+    batches = []
+    for own in plan.batches:
+        pairs = own[:, :, None], own[:, None]
+        batches.append(Batch(own, *jax.vmap(_diagonalise)(centred[pairs], rough[pairs])))
+    for own in plan.diagonal:
+        data = gram.diagonal()[own]
+        unit = data.mean(1) + jnp.finfo(data.dtype).tiny
+        batches.append(
+            Batch(own, lax.rsqrt(data + unit[:, None]), data / (data + unit[:, None]), unit)
+        )
+    return Learners(batches, mean)
+
+
+def best(learners: Learners, score: Array) -> tuple[Array, Array]:
+    """The learner that fits best, and its coefficients, from Z' times the weighted gradient."""
+    centred = score - learners.mean * score[0]
+    alongs = [batch.project(centred) for batch in learners.batches]
+    falls = [
+        (t * t * b.gain * (2 - b.data * b.gain)).sum(1)
+        for t, b in zip(alongs, learners.batches, strict=True)
+    ]
+    winner, step, first = (
+        jnp.concatenate(falls).argmax().astype(jnp.int32),
+        jnp.zeros_like(score),
+        0,
+    )
+    for along, batch in zip(alongs, learners.batches, strict=True):
+        won = (first + jnp.arange(len(along), dtype=jnp.int32) == winner)[:, None]
+        step = step.at[batch.coordinates].set(batch.expand(jnp.where(won, along * batch.gain, 0)))
+        first += len(along)
+    return winner, step

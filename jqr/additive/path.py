@@ -1,0 +1,134 @@
+"""What a boosting run tells beyond its fit: its risks, its choices, and how stable those are."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jqr import checks
+from jqr.additive import learners
+from jqr.additive.boosting import Boosting, Record, check_steps, ranks, rerun
+from jqr.additive.result import AdditiveFit
+from jqr.losses import LOSSES
+from jqr.precision import AnyArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PAIRS, _STEPS = 25, 2000  # Of half samples, and the most that each is boosted for.
+
+
+class Stability(NamedTuple):
+    frequency: dict[str, np.ndarray]  # How often each term was among the first to be chosen.
+    selected: dict[str, np.ndarray]
+    bound: float  # On the expected number of terms that are selected and have no effect.
+
+
+@dataclass(frozen=True, repr=False)
+class Path:
+    """Arrays start with the batch shape. A level that stopped earlier ends in NaN, or in -1."""
+
+    fit: AdditiveFit
+    method: Boosting
+
+    @property
+    def _record(self) -> Record:
+        return self.fit.solution.details
+
+    @property
+    def steps(self) -> AnyArray:
+        return self.fit.batched(self._record.steps)
+
+    @property
+    def df(self) -> AnyArray:
+        return self.fit.batched(self._record.df)
+
+    @property
+    def learners(self) -> list[str]:
+        task = self.fit.task
+        return checks.unique_names(learners.plan(task.structure, self.method.splits(task))[1])
+
+    @property
+    def selected(self) -> AnyArray:
+        """The place in `learners` of each step's choice."""
+        return self.fit.batched(self._record.learner)
+
+    @property
+    def risk(self) -> AnyArray:
+        """The mean loss on the rows of the fit, at the start and after each step."""
+        return self._in_units(self._record.risk)
+
+    @property
+    def held_out(self) -> AnyArray | None:
+        """The same on held-out rows, if the steps were chosen by cross-validation."""
+        return None if self._record.held_out is None else self._in_units(self._record.held_out)
+
+    def _in_units(self, risk: AnyArray) -> AnyArray:
+        task = self.fit.task
+        return self.fit.batched(risk * task.y_scale.unit ** LOSSES[task.loss].power)
+
+    def importance(self, *, parts: bool = False) -> dict[str, np.ndarray]:
+        """Each term's share of the fall in risk; with `parts`, each learner's."""
+        falls, chosen = -np.nan_to_num(np.diff(self.risk)), np.asarray(self.selected)
+        total = np.where(falls.sum(-1) > 0, falls.sum(-1), 1)
+        names = self.learners if parts else self._term_names()
+        owner = np.arange(len(names)) if parts else self._owners()
+        return {
+            name: (falls * (owner[chosen] == at)).sum(-1) / total for at, name in enumerate(names)
+        }
+
+    def _owners(self) -> np.ndarray:
+        return learners.plan(self.fit.task.structure, self.method.splits(self.fit.task))[0].term
+
+    def _term_names(self) -> list[str]:
+        return checks.unique_names([term.name for term in self.fit.terms])
+
+    def notes(self) -> dict[str, list[AnyArray]]:
+        return {"importance": list(self.importance().values())}
+
+    def at_step(self, step: int) -> AdditiveFit:
+        """The fit after this many steps, which may be more than were taken."""
+        check_steps(step)
+        task = self.fit.task
+        return self.fit.with_solution(
+            rerun(task, *self.method.booster(task), self._record.df, step)
+        )
+
+    def stability(self, *, errors: float = 1.0, threshold: float = 0.9) -> Stability:
+        """Stability selection on complementary halves of the rows (Meinshausen and Buhlmann).
+
+        Each half is boosted until it has used as many terms as keeps the expected number of false
+        selections within `errors`. A term is selected if a share `threshold` of the halves used it.
+        """
+        checks.require(
+            "threshold", threshold, lambda t: (t > 0.5) & (t <= 1), "above 0.5 and at most 1"
+        )
+        task, names, owners = self.fit.task, self._term_names(), self._owners()
+        room = (2 * threshold - 1) * len(set(owners))
+        most = int(np.sqrt(checks.positive("errors", errors) * room))
+        if not most:
+            raise ValueError(f"With so few terms, errors must be at least {1 / room:.3g}.")
+        rank = np.asarray(ranks(task))
+        sides = (
+            np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))[rank // 2].T == rank % 2
+        )
+        steps = np.full(len(task.tau), _STEPS, np.int32)
+        _, used = self.method.resample(
+            task, self.method.first_df(task), steps, np.vstack([sides, ~sides]), most
+        )
+        shares = self.fit.batched(np.mean(used, 1))
+        frequency = {
+            name: shares[..., owners == at].max(-1, initial=0) for at, name in enumerate(names)
+        }
+        return Stability(
+            frequency, {name: f >= threshold for name, f in frequency.items()}, most**2 / room
+        )
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each level's risk against the step, held out where it was cross-validated."""
+        from jqr.plots.engines import plot_path
+
+        return plot_path(self, ax)
+
+    def __repr__(self) -> str:
+        return f"Boosting path of {np.asarray(self.steps).tolist()} steps on {', '.join(self.learners)}"

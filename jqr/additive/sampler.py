@@ -1,0 +1,141 @@
+"""One sweep of the Gibbs sampler for asymmetric Laplace errors, written as a normal mixture.
+
+Errors have density proportional to exp(-weight rho(r) / scale), and the coefficients have the
+normal prior whose precision is sum_j K_j / variance_j.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import gammaln
+
+from jqr.additive import normal
+from jqr.additive.design import Penalty, Problem
+from jqr.additive.normal import Factor
+from jqr.losses import check_loss
+from jqr.precision import matmul
+
+_OVERSHOOT = 0.7  # Adler's overrelaxation, which offsets the slowness that the mixture brings.
+_STRIDE = 1.5  # Of a proposal for a log variance, in approximate posterior deviations.
+
+
+class Posterior(NamedTuple):
+    """A level's model. Its scale and variances have inverse gamma priors of one `shape`."""
+
+    tau: Array
+    shape: Array
+    scale_rate: Array | None  # None holds the scale fixed.
+    rates: Array
+    dropped: Array
+    information: Array  # Roughly what the data tell of each coordinate, were the scale 1.
+
+
+class State(NamedTuple):
+    theta: Array
+    scale: Array
+    variances: Array
+
+
+def _mixing(key: Array, residual: Array, k: Array, scale: Array) -> Array:
+    """Each row's mixing variable. Its reciprocal is inverse Gaussian; a zero residual is safe."""
+    first, second = jax.random.uniform(key, (2, len(residual)), jnp.float32, 2.0**-24, 1)
+    near, noise = k * abs(residual), 2 * lax.erf_inv(first).astype(scale.dtype) ** 2 * k * scale
+    root = near + noise + jnp.sqrt(noise * (noise + 2 * near))
+    return jnp.where(second * (root + near) <= root, root, near * near / root)
+
+
+def _coefficients(
+    key: Array, problem: Problem, model: Posterior, state: State, residual: Array
+) -> Array:
+    """All coefficients at once, since terms that compete would mix badly one at a time."""
+    (design, penalty, _, weight), k = problem, model.tau * (1 - model.tau)
+    rows_key, noise_key = jax.random.split(key)
+    own = state.scale / jnp.where(weight > 0, weight, 1)
+    precision = weight * k / (2 * state.scale * _mixing(rows_key, residual, k, own))
+    score = design.collect(precision * residual + weight * (model.tau - 0.5) / state.scale)
+    score -= penalty.times(1 / state.variances, state.theta)
+    matrix = normal.gram(design, precision, sparse=True)
+    factor = Factor.of(normal.hessian(matrix, penalty, 0.5 / state.variances, model.dropped))
+    noise = jax.random.normal(noise_key, (len(score), 1), score.dtype)
+    step = (1 + _OVERSHOOT) * factor.forward(score[:, None]) + (1 - _OVERSHOOT**2) ** 0.5 * noise
+    return jnp.where(model.dropped, 0, state.theta + factor.backward(step)[:, 0])
+
+
+def _log_prior(penalty: Penalty, model: Posterior, theta: Array, variances: Array) -> Array:
+    """Of theta and the log variances."""
+    rates = model.rates + matmul(penalty.each(theta), theta) / 2
+    own = model.shape * jnp.log(variances) + rates / variances
+    return penalty.log_determinant(1 / variances) / 2 - own.sum()
+
+
+def _variances(key: Array, penalty: Penalty, model: Posterior, state: State) -> Array:
+    """Conjugate draws. Those of a surface share a determinant, and so are only proposals."""
+    draw_key, accept_key = jax.random.split(key)
+    rates = model.rates + matmul(penalty.each(state.theta), state.theta) / 2
+
+    def shapes(variances: Array) -> Array:
+        return model.shape + penalty.ranks(1 / variances) / 2
+
+    def odds(new: Array, old: Array) -> Array:
+        shape = shapes(old)
+        proposal = shape * jnp.log(rates / new) - gammaln(shape) - rates / new
+        return _log_prior(penalty, model, state.theta, new) - proposal.sum()
+
+    drawn = rates / jax.random.gamma(draw_key, shapes(state.variances), dtype=rates.dtype)
+    acts = penalty.diagonals > 0
+    shared = (acts & (acts.sum(0, keepdims=True) > 1)).any(1)
+    kept = jnp.where(shared, state.variances, drawn)
+    accept = jax.random.exponential(accept_key, dtype=rates.dtype) > odds(kept, drawn) - odds(
+        drawn, kept
+    )
+    return jnp.where(accept, drawn, kept)
+
+
+def _interweave(key: Array, problem: Problem, model: Posterior, state: State) -> State:
+    """Move each variance together with the coordinates that it, and not the data, keeps small.
+
+    Given those coordinates a variance can hardly move, so the conjugate draw alone is slow.
+    """
+    design, penalty, y, weight = problem
+    data = model.information / state.scale
+
+    def log_density(state: State) -> Array:
+        spent = (weight * check_loss(y - design.times(state.theta), model.tau)).sum()
+        return _log_prior(penalty, model, state.theta, state.variances) - spent / state.scale
+
+    def precision(variances: Array) -> Array:
+        return jnp.where(penalty.free, 1, data + matmul(1 / variances, penalty.diagonals))
+
+    def move(
+        now: tuple[State, Array], drawn: tuple[Array, Array]
+    ) -> tuple[tuple[State, Array], None]:
+        (old, density), (step, threshold) = now, drawn
+        variances = old.variances * jnp.exp(step)
+        stretch = jnp.sqrt(precision(old.variances) / precision(variances))
+        new = State(old.theta * stretch, old.scale, variances)
+        proposed = log_density(new)
+        accept = proposed - density + jnp.log(stretch).sum() > -threshold
+        return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new, proposed), now), None
+
+    step_key, accept_key = jax.random.split(key)
+    count, dtype = len(state.variances), y.dtype
+    strides = _STRIDE * jnp.minimum(1, 3 / jnp.sqrt((penalty.diagonals > 0).sum(1).astype(dtype)))
+    steps = jnp.diag(strides * jax.random.normal(step_key, (count,), dtype))
+    drawn = steps, jax.random.exponential(accept_key, (count,), dtype)
+    return lax.scan(move, (state, log_density(state)), drawn)[0][0]
+
+
+def step(key: Array, problem: Problem, model: Posterior, state: State) -> State:
+    scale_key, theta_key, variance_key, weave_key = jax.random.split(key, 4)
+    residual = problem.y - problem.design.times(state.theta)
+    if model.scale_rate is not None:  # With the mixing variables integrated out.
+        rate = model.scale_rate + (problem.weight * check_loss(residual, model.tau)).sum()
+        shape = model.shape + problem.weight.sum()
+        state = state._replace(scale=rate / jax.random.gamma(scale_key, shape, dtype=rate.dtype))
+    state = state._replace(theta=_coefficients(theta_key, problem, model, state, residual))
+    if not len(state.variances):
+        return state
+    state = state._replace(variances=_variances(variance_key, problem.penalty, model, state))
+    return _interweave(weave_key, problem, model, state)
