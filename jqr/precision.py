@@ -10,7 +10,6 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import MISSING, field
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -19,6 +18,7 @@ import numpy as np
 
 # An array of either library. The type checker cannot follow code that is generic over the two.
 AnyArray = Any
+STATIC = {"static": True}  # The metadata of a registered dataclass's field that is no array.
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -76,11 +76,6 @@ def scatter_sum(values: AnyArray, index: AnyArray, size: int) -> AnyArray:
     if namespace(values, index) is np:
         return np.bincount(index.ravel(), values.ravel(), size)
     return jnp.zeros(size, values.dtype).at[index].add(values)
-
-
-def static(default: Any = MISSING) -> Any:
-    """Marks a field of a registered dataclass that is no array."""
-    return field(default=default, metadata={"static": True})
 
 
 def without_derivatives(value: Any, name: str) -> Any:
@@ -150,7 +145,9 @@ def each(
         return run_jobs(together, [(shared, members)])[0]
     count = len(jax.tree.leaves(members)[0])
     jobs = [(*shared, jax.tree.map(operator.itemgetter(at), members)) for at in range(count)]
-    found = run_jobs(functools.partial(function, **fixed), jobs)
+    # Idle LAPACK threads spin, and would take the cores that XLA and the other members need.
+    with _lapack().limit(limits=max(1, workers() // max(count, 2)), user_api="blas"):
+        found = run_jobs(functools.partial(function, **fixed), jobs)
     return jax.tree.map(lambda *parts: np.stack(parts), *found)
 
 
@@ -161,6 +158,14 @@ def _together(function: Any, fixed: Any, mesh: Any, shared: tuple[Any, ...], mem
         return jax.lax.map(call, members) if on_cpu() else jax.vmap(call)(members)
 
     return own(shared, members) if mesh is None else spread(own, mesh, shared, members)
+
+
+@functools.cache
+def _lapack() -> Any:
+    import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def spread(function: Callable[[Any, Any], Any], mesh: Any, shared: Any, members: Any) -> Any:

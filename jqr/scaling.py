@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from jqr.archive import storable
 from jqr.precision import AnyArray, constant, namespace, portable
 
 
+@storable
 class Scale(NamedTuple):
     """value = shift + unit * standard. The unit is a power of two."""
 

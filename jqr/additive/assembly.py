@@ -1,19 +1,16 @@
 """Laying terms side by side as one design."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jqr import checks
 from jqr.additive.design import Design, Penalty, Shape, stored_coefficients
-from jqr.precision import AnyArray, Precision, constant, is_traced, matmul, namespace, static
-from jqr.terms.base import Basis, Rows, Term
+from jqr.precision import STATIC, AnyArray, Precision, is_traced, matmul, namespace
+from jqr.terms.base import Basis, Rows, Term, check_size
 
-# The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.
-MAX_CORE = 8_000
 MAX_CROSS = 100_000_000  # Grouped coordinates times the others.
 
 DENSE, BANDED, WIDE, GROUPED = range(4)
@@ -42,9 +39,9 @@ class Structure:
     transform: AnyArray
     penalty: Penalty
     centres: tuple[AnyArray | None, ...]
-    places: tuple[Place, ...] = static()
-    shape: Shape = static()
-    free: tuple[int, ...] = static()  # The coordinates without a penalty.
+    places: tuple[Place, ...] = field(metadata=STATIC)
+    shape: Shape = field(metadata=STATIC)
+    free: tuple[int, ...] = field(metadata=STATIC)  # The coordinates without a penalty.
 
     def design(
         self, rows: Sequence[Rows], precision: Precision, length: int, intercept: int = 1
@@ -59,11 +56,11 @@ class Structure:
 
         laid = sorted(zip(self.places, rows, strict=True), key=lambda pair: pair[0].stored.start)
         dense = stacked([own.value for place, own in laid if place.kind == DENSE], dtype)
-        laid = [(place.stored, own) for place, own in laid if place.kind != DENSE]
+        indexed = [(place.stored, own) for place, own in laid if place.kind != DENSE]
         return Design(
             xp.concatenate([xp.full((1, length), intercept, dtype), dense]),
-            stacked([place.start + place.step * own.index for place, own in laid], np.int32),
-            stacked([own.value for _, own in laid], dtype),
+            stacked([place.start + place.step * own.index for place, own in indexed], np.int32),
+            stacked([own.value for _, own in indexed], dtype),
             precision.cast(self.transform),
             self.shape,
         )
@@ -92,9 +89,7 @@ def _kinds(rows: Sequence[Rows], bases: Sequence[Basis]) -> list[int]:
         assert largest is not None
         pair = rows[at].index, rows[largest].index
         alike = bases[at].diagonals.size == bases[largest].diagonals.size
-        if at == largest or (
-            alike and not is_traced(pair) and np.array_equal(*map(np.asarray, pair))
-        ):
+        if at == largest or (alike and not is_traced(pair) and np.array_equal(pair[0], pair[1])):
             kinds[at] = GROUPED
     return kinds
 
@@ -121,13 +116,13 @@ def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, 
             stored, free = stored + 1, free + 1
         else:
             stored, free, core = stored + columns, free + size, core + size
-    wide, grouped = kinds.count(WIDE), kinds.count(GROUPED)
-    shape = Shape(entries - wide - grouped, wide, grouped, core, groups)
-    if core > MAX_CORE or (shape.size - core) * core > MAX_CROSS:
+    shape = Shape(entries - kinds.count(GROUPED), kinds.count(GROUPED), core, groups)
+    check_size("The model", core)
+    if (shape.size - core) * core > MAX_CROSS:
         raise ValueError(
-            f"This model has {core:,} coefficients, and {shape.size - core:,} more in its largest "
-            f"random effect. The limits are {MAX_CORE:,} for the first, and {MAX_CROSS:,} for their "
-            "product. Lower k, or make a factor with many levels a random effect."
+            f"The largest random effect has {shape.size - core:,} coefficients and the rest of the "
+            f"model {core:,}. The limit for their product is {MAX_CROSS:,}: lower k, or drop a "
+            "term."
         )
     return tuple(places[at] for at in range(len(kinds))), shape
 
@@ -151,7 +146,7 @@ def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> P
 
 def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
     narrow = [(p, b.transform) for p, b in zip(places, bases, strict=True) if p.kind <= BANDED]
-    blocks = [
+    blocks: list[AnyArray] = [
         np.ones((1, 1)),
         *(block for _, block in sorted(narrow, key=lambda p: p[0].stored.start)),
     ]

@@ -1,6 +1,6 @@
 """Componentwise boosting for quantiles and expectiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +15,14 @@ from jqr.additive.descent import Booster, Search, State, Style, Trail
 from jqr.additive.engine import Solution, Task, sample_covariance
 from jqr.additive.normal import Blocks
 from jqr.additive.task import cluster_codes, read_task
+from jqr.archive import storable
 from jqr.precision import (
+    STATIC,
     AnyArray,
     compiled,
     each,
     is_traced,
     namespace,
-    static,
     without_derivatives,
 )
 
@@ -34,6 +35,7 @@ _RESAMPLES = 50
 _build = compiled(lambda problem, plan: learners.build(problem, plan))
 
 
+@storable
 class Record(NamedTuple):
     """What a boosted solution keeps of its run."""
 
@@ -45,10 +47,13 @@ class Record(NamedTuple):
     held_out: AnyArray | None
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Boosting:
     """At each step, fit every term to the negative gradient, and add a little of the best.
+
+    `lambdas`, if the fit is given any, are those of the learners, and take the place of `df`.
 
     Args:
         steps: The smoothing parameter. By default it is chosen by cross-validation.
@@ -63,14 +68,14 @@ class Boosting:
         scaled: Divide the gradient by the loss's curvature, so that `rate` has no units.
     """
 
-    steps: int | None = static(None)
-    rate: float = static(0.1)
-    df: float | None = static(None)
-    split: bool | None = static(None)
-    folds: int = static(5)
+    steps: int | None = field(default=None, metadata=STATIC)
+    rate: float = field(default=0.1, metadata=STATIC)
+    df: float | None = field(default=None, metadata=STATIC)
+    split: bool | None = field(default=None, metadata=STATIC)
+    folds: int = field(default=5, metadata=STATIC)
     groups: Any = None
-    offset: float | None = static(None)
-    scaled: bool = static(True)
+    offset: float | None = field(default=None, metadata=STATIC)
+    scaled: bool = field(default=True, metadata=STATIC)
 
     def __post_init__(self) -> None:
         checks.whole("folds", self.folds, 2)
@@ -85,18 +90,24 @@ class Boosting:
         if self.steps is not None:
             check_steps(self.steps)
 
+    def stored(self) -> "Boosting":
+        return replace(self, groups=None)  # Only the choice of the steps needed them.
+
     def splits(self, task: Task) -> bool:
         small = (not place.penalties and 0 < len(place.free) < 3 for place in task.structure.places)
         return any(small) if self.split is None else self.split
 
     def booster(self, task: Task) -> tuple[Booster, Style]:
-        task.refuse_smoothing("Boosting smooths by its number of steps")
+        if task.width is not None:
+            raise ValueError("Boosting smooths by its number of steps, so it takes no smoothing.")
         cast, plan = task.precision.cast, learners.plan(task.structure, self.splits(task))[0]
         rate = (
             self.rate if self.scaled or task.loss == "expectile" else self.rate / task.y_scale.unit
         )
         offset = None if self.offset is None else cast(task.y_scale.apply(self.offset))
-        booster = Booster(task.problem, plan, _build(task.problem, plan), cast(rate), offset)
+        booster = Booster(
+            task.problem, plan, _build(task.problem, plan), cast(rate), offset, _given(task, plan)
+        )
         return booster, Style(task.loss, self.scaled)
 
     def first_df(self, task: Task) -> AnyArray:
@@ -164,6 +175,21 @@ class Boosting:
             )
 
 
+def _given(task: Task, plan: learners.Plan) -> AnyArray:
+    """The lambdas of the learners' least squares, where the caller fixed them."""
+    xp, owned = task.precision.xp, [task.structure.places[at].penalties for at in plan.term]
+    if task.lambdas is None or not task.lambdas.size:
+        return xp.full(len(owned), np.nan, task.precision.dtype)
+    varied = not is_traced(task.lambdas) and np.ptp(np.asarray(task.lambdas), axis=0).any()
+    if varied or sum(map(len, owned)) != task.lambdas.shape[1] or max(map(len, owned)) > 1:
+        raise ValueError(
+            "Boosting takes lambdas that are the same at every level, and one to a learner. Set "
+            "df instead."
+        )
+    lambdas = xp.append(task.lambdas[0] * task.lambda_unit / task.weight_unit, np.nan)
+    return task.precision.cast(lambdas[np.array([own.start if own else -1 for own in owned])])
+
+
 def check_steps(steps: int) -> None:
     checks.whole("steps", steps, 0)
     if steps > MAX_STEPS:
@@ -203,7 +229,7 @@ class Stepper:
 
     task: Task
     booster: Booster
-    style: Style = static()
+    style: Style = field(metadata=STATIC)
 
     def init(self) -> State:
         return descent.init(self.booster, self.task.tau[0], self.task.problem.weight, self.style)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jqr.additive import implicit, newton, normal
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
-from jqr.additive.newton import Member
 from jqr.additive.normal import Factor
+from jqr.additive.tuning import Member
 from jqr.losses import Loss
 
 SCORES = ("reml", "gcv", "loo")

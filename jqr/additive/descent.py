@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
@@ -35,11 +36,12 @@ class Booster(NamedTuple):
     learners: Learners
     rate: Array
     offset: Array | None
+    lambdas: Array  # Of each learner, or NaN to follow from its degrees of freedom.
 
     def tuned(self, df: Array) -> tuple["Booster", Array]:
-        batches, lambdas = zip(
-            *(batch.tuned(df - 1) for batch in self.learners.batches), strict=True
-        )
+        ends = np.cumsum([len(batch.data) for batch in self.learners.batches])
+        pairs = zip(self.learners.batches, jnp.split(self.lambdas, ends[:-1]), strict=True)
+        batches, lambdas = zip(*(batch.tuned(df - 1, own) for batch, own in pairs), strict=True)
         return self._replace(
             learners=self.learners._replace(batches=list(batches))
         ), jnp.concatenate(lambdas)
@@ -213,9 +215,9 @@ def cross_validate(
 def resample(
     booster: Booster, most: Array, member: tuple[Array, Array, Array, Array], *, style: Style
 ) -> tuple[Array, Array]:
-    """Theta and which learners took part, with other weights; it stops at `most` different terms."""
+    """Theta and the learners used, with other weights. It stops at `most` different terms."""
     tau, df, steps, weight = member
-    booster, terms = booster.tuned(df)[0], booster.plan.term
+    booster, terms = booster.tuned(df)[0], jnp.asarray(booster.plan.term)
 
     def advance(now: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
         state, seen, count, done = now

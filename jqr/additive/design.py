@@ -5,20 +5,23 @@ have a column for each label. Last come the grouped ones: the random effects of 
 with most clusters, whose part of the normal equations is block diagonal.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jqr.precision import AnyArray, matmul, namespace, scatter_sum, static
+from jqr.precision import STATIC, AnyArray, matmul, namespace
+
+# Checking the indices of a design would take as long as using them.
+IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Shape(NamedTuple):
-    banded: int  # Entries in a row that belong to narrow terms, besides the dense columns,
-    wide: int  # to wide terms,
-    grouped: int  # and to grouped terms.
+    entries: int  # Indexed entries in a row, without
+    grouped: int  # those of the grouped terms.
     core: int  # Coordinates that are not grouped.
     groups: int
 
@@ -30,30 +33,37 @@ class Shape(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Design:
-    """Z. Its first columns are `dense`; the rest hold `value` at `index`. Rows are the last axis."""
+    """Z, with rows on the last axis. `dense` columns come first, then `value` at `index`."""
 
     dense: AnyArray
     index: AnyArray
     value: AnyArray
     transform: AnyArray  # From the narrow coordinates to the narrow coefficients.
-    shape: Shape = static()
+    shape: Shape = field(metadata=STATIC)
 
     def times(self, theta: AnyArray) -> AnyArray:
         """Z theta, for one vector."""
         coefficients = stored_coefficients(self.transform, theta)
-        dense = matmul(coefficients[: len(self.dense)], self.dense)
-        return dense + (self.value * _take(coefficients, self.index)).sum(0)
+        total = matmul(coefficients[: len(self.dense)], self.dense)
+        if namespace(self, theta) is np:
+            return total + np.einsum("ij,ij->j", self.value, coefficients[self.index])
+
+        def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + entry[1] * coefficients.at[entry[0]].get(**IN_RANGE), None
+
+        return lax.scan(add, total, (self.index, self.value))[0]
 
     def collect(self, values: Array) -> Array:
         """Z' values."""
         stored, narrow = self.transform.shape
-        size = stored + self.shape.size - narrow
-        sums = scatter_sum(self.value * values[None], self.index, size)
-        sums = sums.at[: len(self.dense)].set(matmul(self.dense, values))
+        sums = jnp.pad(
+            matmul(self.dense, values), (0, stored + self.shape.size - narrow - len(self.dense))
+        )
+        sums = sums.at[self.index].add(self.value * values[None], **IN_RANGE)
         return jnp.concatenate([matmul(sums[:stored], self.transform), sums[stored:]])
 
     def rows(self, which: Array) -> "Design":
-        dense, index, value = (_take(part, which) for part in (self.dense, self.index, self.value))
+        dense, index, value = (part[:, which] for part in (self.dense, self.index, self.value))
         return replace(self, dense=dense, index=index, value=value)
 
 
@@ -62,13 +72,6 @@ def stored_coefficients(transform: AnyArray, theta: AnyArray) -> AnyArray:
     narrow = transform.shape[1]
     own = matmul(theta[..., :narrow], transform.T)
     return namespace(own).concatenate([own, theta[..., narrow:]], -1)
-
-
-def _take(values: AnyArray, index: AnyArray) -> AnyArray:
-    """Along the last axis. The indices are in range, and checking that would cost time."""
-    if not isinstance(values, jax.Array):
-        return values[..., index]
-    return values.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Penalty(NamedTuple):

@@ -1,15 +1,17 @@
 """What an engine is given, and what it hands back. All of it is in standard units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from jqr.additive.assembly import Structure
 from jqr.additive.design import Problem, Shape
 from jqr.additive.normal import Blocks, outer
-from jqr.precision import AnyArray, Precision, namespace, static
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, Precision, namespace
 from jqr.scaling import Scale
 
 
@@ -25,8 +27,8 @@ class Task:
     tau: AnyArray
     lambdas: AnyArray | None  # (members, penalties), or None if they are to be chosen.
     width: AnyArray | None  # The smoothing of a quantile loss, or None if it was not given.
-    loss: str = static()
-    rows: int = static()  # The caller's, before padding.
+    loss: str = field(metadata=STATIC)
+    rows: int = field(metadata=STATIC)  # The caller's, before padding.
 
     @property
     def precision(self) -> Precision:
@@ -38,9 +40,10 @@ class Task:
         unit = self.y_scale.unit if self.loss == "quantile" else 1
         return self.precision.cast(self.weight_unit / unit)
 
-    def refuse_smoothing(self, reason: str) -> None:
-        if self.width is not None or (self.lambdas is not None and self.lambdas.size):
-            raise ValueError(f"{reason}, so it takes no lambdas or smoothing.")
+    def response(self) -> tuple[np.ndarray, np.ndarray]:
+        """y in the caller's units, and the relative weights, which are 0 for dropped rows."""
+        y, weight = (np.asarray(values[: self.rows]) for values in self.problem[2:])
+        return np.asarray(self.y_scale.undo(y)), weight
 
     def published(self, theta: AnyArray) -> list[AnyArray]:
         """The intercept, then each term's coefficients, in the caller's units."""
@@ -49,6 +52,7 @@ class Task:
         return [intercept + shift, *others]
 
 
+@storable
 class Solution(NamedTuple):
     """One member's fit, or with a leading axis those of all."""
 

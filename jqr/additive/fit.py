@@ -7,10 +7,10 @@ import numpy as np
 from jqr import checks
 from jqr.additive import criteria
 from jqr.additive.engine import Engine
-from jqr.additive.newton import Member
 from jqr.additive.penalised import Penalized
 from jqr.additive.result import AdditiveFit, conclude
 from jqr.additive.task import read_task
+from jqr.additive.tuning import Member
 from jqr.losses import LOSSES
 from jqr.precision import AnyArray, each, is_traced
 
@@ -43,7 +43,8 @@ def additive_quantile(
 
     Example:
         >>> from jqr.terms import linear
-        >>> additive_quantile([linear([0, 1, 2, 3, 4])], [1, 3, 99, 7, 9], 0.5).coefficients.round(9)
+        >>> fit = additive_quantile([linear([0, 1, 2, 3, 4])], [1, 3, 99, 7, 9], 0.5)
+        >>> fit.coefficients.round(9)
         array([1., 2.])
     """
     return fit_terms("quantile", terms, y, tau, lambdas, smoothing, weights, method)

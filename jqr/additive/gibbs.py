@@ -1,6 +1,6 @@
 """Bayesian additive quantile regression: the model, its chains, and their draws."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,14 +13,15 @@ from jqr import checks
 from jqr.additive import newton, normal, sampler, tuning
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution, Task, sample_covariance
-from jqr.additive.newton import Member
 from jqr.additive.normal import Blocks
 from jqr.additive.penalised import Penalized
 from jqr.additive.posterior import Draws, diagnose
-from jqr.additive.sampler import Posterior, State
+from jqr.additive.sampler import Draw, Posterior
 from jqr.additive.task import read_task
+from jqr.additive.tuning import Member
+from jqr.archive import storable
 from jqr.losses import SmoothedCheck
-from jqr.precision import AnyArray, each, is_traced, progress, static, without_derivatives
+from jqr.precision import STATIC, AnyArray, each, is_traced, progress, without_derivatives
 
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit
@@ -29,6 +30,7 @@ _CHUNK = 50  # Sweeps between two updates of the progress bar.
 MAX_DRAWN = 500_000_000  # Numbers kept.
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Gibbs:
@@ -46,13 +48,13 @@ class Gibbs:
         mesh: A `jax.sharding.Mesh`, over whose devices the chains are spread.
     """
 
-    draws: int = static(1000)
-    warmup: int = static(250)
-    chains: int = static(4)
+    draws: int = field(default=1000, metadata=STATIC)
+    warmup: int = field(default=250, metadata=STATIC)
+    chains: int = field(default=4, metadata=STATIC)
     seed: Any = 0
-    posterior: str = static("calibrated")
-    prior: tuple[float, float] | None = static(None)
-    mesh: Any = static(None)
+    posterior: str = field(default="calibrated", metadata=STATIC)
+    prior: tuple[float, float] | None = field(default=None, metadata=STATIC)
+    mesh: Any = field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
         for name, least in ("draws", 4), ("warmup", 0), ("chains", 1):
@@ -61,10 +63,14 @@ class Gibbs:
         if self.prior is not None and checks.positive("prior", self.prior).shape != (2,):
             raise ValueError("prior must be a pair (a, b).")
 
-    def _prepare(self, task: Task) -> tuple[Posterior, State, Array]:
+    def stored(self) -> "Gibbs":
+        return replace(self, seed=_key_data(self.seed, np), mesh=None)
+
+    def _prepare(self, task: Task) -> tuple[Posterior, Draw, Array]:
         if task.loss != "quantile":
             raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
-        task.refuse_smoothing("Gibbs samples the smoothing variances")
+        if task.width is not None or (task.lambdas is not None and task.lambdas.size):
+            raise ValueError("Gibbs samples its smoothing, so it takes no lambdas or smoothing.")
         prior = None
         if self.prior is not None:
             (a, b), unit = self.prior, task.y_scale.unit
@@ -85,7 +91,8 @@ class Gibbs:
         kept = levels * self.chains * self.draws * task.structure.shape.size
         if kept > MAX_DRAWN:
             raise ValueError(
-                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for fewer draws, chains or levels."
+                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for "
+                "fewer draws, chains or levels."
             )
         if is_traced(self.seed):
             task, xp = jax.tree.map(jnp.asarray, task), jnp
@@ -145,14 +152,14 @@ def _key_data(seed: Any, xp: Any) -> AnyArray:
 @partial(jax.jit, static_argnames=("plain",))
 def _prepare(
     problem: Problem, prior: tuple[Array, ...] | None, tau: Array, *, plain: bool
-) -> tuple[Posterior, State, Array]:
+) -> tuple[Posterior, Draw, Array]:
     """The model, its rough centre and its degrees of freedom, all from the penalised fit."""
     loss, penalty = SmoothedCheck(), problem.penalty
     found = newton.solve(problem, Member(tau, None, None), loss=loss)
     residual = problem.y - problem.design.times(found.theta)
-    density = tuning.noise(problem, loss, residual, tau, found.width, found.freedom.sum()).curvature
+    density = tuning.noise(problem, loss, (residual, tau, found.width), found.freedom.sum())[0]
     scale = tau * (1 - tau) / density
-    information = density * normal.gram(problem.design, problem.weight, sparse=True).diagonal()
+    information = density * normal.gram(problem.design, problem.weight).diagonal()
     # Below these variances a term's penalised part is all but gone, so the prior may end there.
     ratios = jnp.where(penalty.diagonals > 0, penalty.diagonals / information[None], jnp.inf)
     faint = jnp.nan_to_num(scale * ratios.min(1), posinf=1.0)
@@ -161,12 +168,12 @@ def _prepare(
     model = Posterior(tau, shape, scale_rate if plain else None, rates, found.dropped, information)
     return (
         model,
-        State(found.theta, scale, jnp.maximum(scale / (2 * found.lambdas), rates)),
+        Draw(found.theta, scale, jnp.maximum(scale / (2 * found.lambdas), rates)),
         found.freedom,
     )
 
 
-def _disperse(key: Array, centre: State) -> State:
+def _disperse(key: Array, centre: Draw) -> Draw:
     """Chains start apart, or their agreement would show nothing."""
     noise = jax.random.normal(key, centre.variances.shape, centre.variances.dtype)
     return centre._replace(variances=centre.variances * jnp.exp(noise))
@@ -177,15 +184,15 @@ def _run(
     problem: Problem,
     seed: Array,
     first: Array,
-    member: tuple[Posterior, State, Array],
+    member: tuple[Posterior, Draw, Array],
     *,
     size: int,
-) -> State:
+) -> Draw:
     model, state, chain = member
     start_key, key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(seed), chain))
     state = jax.tree.map(partial(jnp.where, first == 0), _disperse(start_key, state), state)
 
-    def sweep(state: State, number: Array) -> tuple[State, State]:
+    def sweep(state: Draw, number: Array) -> tuple[Draw, Draw]:
         state = sampler.step(jax.random.fold_in(key, number), problem, model, state)
         return state, state
 
@@ -197,15 +204,15 @@ class Sampler(NamedTuple):
 
     task: Task
     model: Posterior
-    centre: State
+    centre: Draw
 
-    def init(self, key: Array) -> State:
+    def init(self, key: Array) -> Draw:
         return _disperse(key, self.centre)
 
-    def step(self, key: Array, state: State) -> State:
+    def step(self, key: Array, state: Draw) -> Draw:
         return _step(key, self.task.problem, self.model, state)
 
-    def coefficients(self, state: State) -> Array:
+    def coefficients(self, state: Draw) -> Array:
         return jnp.concatenate(self.task.published(state.theta), -1)
 
 

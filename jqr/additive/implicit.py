@@ -31,7 +31,7 @@ def attach(
 
     def solve_linearised(apply: Callable[[Array], Array], target: Array) -> Array:
         fixed, rows, own = lax.stop_gradient((problem, weight * curvature, lambdas))
-        matrix = normal.gram(fixed.design, rows, sparse=True)
+        matrix = normal.gram(fixed.design, rows)
         factor = Factor.of(normal.hessian(matrix, fixed.penalty, own, solution.dropped))
 
         def refined(apply: Callable[[Array], Array], target: Array) -> Array:

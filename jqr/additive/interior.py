@@ -1,7 +1,7 @@
 """The exact quantile fit at given lambdas, by Mehrotra's primal-dual interior-point method.
 
 Each residual is split into its parts above and below the fit. Its multiplier, which plays the part
-of the loss's slope, lies in [tau - 1, tau], and must be at the end that matches the residual's sign.
+of the loss's slope, lies in [tau - 1, tau], at the end that matches the residual's sign.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,15 @@ from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
 from jqr.additive.newton import spread
 from jqr.additive.normal import Factor
+from jqr.archive import storable
 from jqr.losses import check_loss
-from jqr.precision import AnyArray
+from jqr.precision import AnyArray, matmul
 
 _MAX_STEPS = 200
 
 
-class Certificate(NamedTuple):
+@storable
+class Duals(NamedTuple):
     """The proof that an exact additive quantile fit is optimal.
 
     The `multipliers` a, one for each row, lie in [tau - 1, tau] and solve Z'(weights a) = 2 S g.
@@ -34,7 +36,7 @@ class Certificate(NamedTuple):
 
 
 class Vertex(NamedTuple):
-    certificate: Certificate
+    certificate: Duals
     stiffness: Array  # How a multiplier answers its residual: large on the fit, and else near 0.
 
 
@@ -69,8 +71,11 @@ def _lowest(problem: Problem, residual: Array, tau: Array, near: Array) -> Array
 @jax.jit
 def solve(problem: Problem, member: tuple[Array, Array]) -> Solution:
     (design, penalty, y, weight), (tau, lambdas) = problem, member
+    # Rows without weight would hold the steps back, so they copy one that has it.
+    twin = jnp.where(weight > 0, jnp.arange(len(y), dtype=jnp.int32), weight.argmax())
+    design, y = design.rows(twin), y[twin]
     eps, (centre, distance) = jnp.finfo(y.dtype).eps, spread(problem)
-    plain = normal.gram(design, weight, sparse=True)
+    plain = normal.gram(design, weight)
     dropped = normal.aliased(plain, design, penalty)
     reach = jnp.sqrt(plain.diagonal() * weight.sum())  # It bounds each coordinate's score.
 
@@ -84,7 +89,9 @@ def solve(problem: Problem, member: tuple[Array, Array]) -> Solution:
         multipliers = weight * (tau - point.head)
         gap = (spent - multipliers * residual - 4 * eps * weight * (abs(y) + distance)).sum()
         objective = spent.sum() + (pull * point.theta).sum() / 2
-        size = reach + 2 * lambdas @ penalty.diagonals * (abs(point.theta) + eps**0.25 * distance)
+        size = reach + 2 * matmul(lambdas, penalty.diagonals) * (
+            abs(point.theta) + eps**0.25 * distance
+        )
         error = abs(design.collect(multipliers) - pull) / size
         return jnp.where(gap <= 0, 0, gap / objective), jnp.where(
             dropped | (size == 0), 0, error
@@ -94,7 +101,7 @@ def solve(problem: Problem, member: tuple[Array, Array]) -> Solution:
         point, _, steps = state
         theta, above, below, head, foot = point
         residual, stiff = y - design.times(theta), stiffness(point)
-        matrix = normal.gram(design, weight * stiff, sparse=True)
+        matrix = normal.gram(design, weight * stiff)
         factor = Factor.of(normal.hessian(matrix, penalty, lambdas, dropped))
 
         def direction(up: Array, down: Array) -> tuple[_Point, Array, Array]:
@@ -129,16 +136,13 @@ def solve(problem: Problem, member: tuple[Array, Array]) -> Solution:
         done = ~sound | ((gap <= eps**0.9) & (error <= eps**0.7))
         return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, point), done, steps + 1
 
-    # Rows without weight would hold the steps back, so they copy one that has it.
-    twin = jnp.where(weight > 0, jnp.arange(len(y), dtype=jnp.int32), weight.argmax())
-    design, y = design.rows(twin), y[twin]
     above, below = (jnp.maximum(side * (y - centre), 0) for side in (1, -1))
     one = jnp.ones_like(y)
     theta = jnp.zeros_like(reach).at[0].set(centre)
     start = _Point(
         theta, above + distance * (1 - tau), below + distance * tau, tau * one, (1 - tau) * one
     )
-    point, _, steps = lax.while_loop(
+    point, _, _ = lax.while_loop(
         lambda state: ~state[1] & (state[2] < _MAX_STEPS),
         advance,
         (start, jnp.array(False), jnp.int32(0)),
@@ -148,14 +152,14 @@ def solve(problem: Problem, member: tuple[Array, Array]) -> Solution:
     gap, error = gaps(point._replace(theta=theta), y - design.times(theta))
 
     stiff = stiffness(point)
-    matrix = normal.gram(design, weight * stiff, sparse=True)
+    matrix = normal.gram(design, weight * stiff)
     inverse = Factor.of(normal.hessian(matrix, penalty, lambdas, dropped)).inverse()
-    vertex = Vertex(Certificate(jnp.where(weight > 0, tau - point.head, 0), gap), stiff)
+    vertex = Vertex(Duals(jnp.where(weight > 0, tau - point.head, 0), gap), stiff)
     converged = (gap <= eps**0.6) & (error <= eps**0.5)
     return Solution(
         theta,
         lambdas,
-        0 * tau + 0 * steps,
+        0 * tau,
         normal.freedom(inverse, matrix),
         dropped,
         converged,

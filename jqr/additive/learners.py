@@ -16,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from jqr.additive import normal
 from jqr.additive.assembly import GROUPED, Structure
 from jqr.additive.design import Problem
-from jqr.precision import matmul
+from jqr.precision import AnyArray, matmul
 
 
 class Plan(NamedTuple):
@@ -59,11 +59,11 @@ def plan(structure: Structure, split: bool) -> tuple[Plan, list[str]]:
 class Batch(NamedTuple):
     """Learners in a basis where the centred Gram matrix is diag(data), and the penalty the rest."""
 
-    coordinates: Array
+    coordinates: AnyArray
     basis: Array  # (learners, coordinates, directions), or only its diagonal.
     data: Array
     unit: Array  # The penalty as it is here, over the term's own.
-    gain: Array | None = None  # 1 / (data + lambda (1 - data)), once lambda is set.
+    gain: AnyArray = None  # 1 / (data + lambda (1 - data)), once lambda is set.
 
     def project(self, score: Array) -> Array:
         own = score[self.coordinates]
@@ -76,10 +76,11 @@ class Batch(NamedTuple):
             else matmul(self.basis, along[..., None])[..., 0]
         )
 
-    def tuned(self, df: Array) -> tuple["Batch", Array]:
+    def tuned(self, df: Array, given: Array) -> tuple["Batch", Array]:
         """With `df` degrees of freedom beside the constant, and the lambdas that give them.
 
-        A learner keeps one more than its unpenalised part has, or it could never bend.
+        A learner keeps one more than its unpenalised part has, or it could never bend. A
+        lambda that is `given`, and not NaN, overrules all that.
         """
         goal = jnp.maximum(
             df, jnp.where(df < (self.data == 1).sum(1) + 0.5, (self.data == 1).sum(1) + 1, 0)
@@ -96,6 +97,7 @@ class Batch(NamedTuple):
 
         reach = jnp.full_like(self.unit, -jnp.log(jnp.finfo(self.unit.dtype).eps))
         logs = lax.fori_loop(0, 60, halve, (-reach, reach))[0]
+        logs = jnp.where(jnp.isnan(given), logs, jnp.log(given / self.unit))
         return self._replace(gain=jnp.where(self.data > 0, gain(logs), 0)), jnp.exp(
             logs
         ) * self.unit
@@ -121,7 +123,7 @@ class Learners(NamedTuple):
 @jax.jit
 def build(problem: Problem, plan: Plan) -> Learners:
     design, penalty, _, weight = problem
-    gram, mean = normal.gram(design, weight, sparse=True), design.collect(weight) / weight.sum()
+    gram, mean = normal.gram(design, weight), design.collect(weight) / weight.sum()
     head = mean[: design.shape.core]
     centred = gram.core - weight.sum() * head[:, None] * head[None]
     rough = normal.zeros(design).penalised(penalty, jnp.ones_like(penalty.diagonals[:, 0])).core

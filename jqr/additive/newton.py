@@ -11,39 +11,18 @@ from jqr.additive import normal, tuning
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
 from jqr.additive.normal import Blocks, Factor
+from jqr.additive.tuning import Member, Tuner
 from jqr.losses import Loss
 
-_MAX_STEPS, _MAX_TUNING = 300, 60
-_GAIN = 2e-3  # Tuning stops once a step promises less than this, in units of a log likelihood.
-_RANGE = 25.0  # How far log lambda may go from its start.
-
-
-class Member(NamedTuple):
-    """What to fit. Lambdas or a width of None are to be chosen."""
-
-    tau: Array
-    lambdas: Array | None
-    width: Array | None
-
-
-class _Tuner(NamedTuple):
-    """Log lambdas with the log width last, and what steers their steps."""
-
-    logs: Array
-    origin: Array
-    pace: Array  # Halved whenever a step turns back, which ends any cycle.
-    last: Array
-    active: Array
+_MAX_STEPS = 300
 
 
 class _State(NamedTuple):
     theta: Array
-    curvature: Array  # Of each row, as it stands in `gram`.
-    gram: Blocks
     dropped: Array
     freedom: Array
-    tuner: _Tuner
-    damping: Array
+    tuner: Tuner
+    damping: Array  # The share of a safe bound on the curvature that is added to it.
     steps: Array
     converged: Array
 
@@ -86,128 +65,61 @@ def _line_search(
 
 @partial(jax.jit, static_argnames=("loss", "calibrated"))
 def solve(problem: Problem, member: Member, *, loss: Loss, calibrated: bool = True) -> Solution:
-    """Minimise the loss plus penalties. Only rows whose curvature changes alter the equations."""
+    """Minimise the loss plus penalties. Each factorisation serves a step of theta and of tuning."""
     design, penalty, y, weight = problem
-    tau, eps, smoothed = member.tau, jnp.finfo(y.dtype).eps, loss.power == 1
-    centre, distance = spread(problem)
-    count = len(penalty.diagonals)
-    choose_lambdas, choose_width = member.lambdas is None, smoothed and member.width is None
+    eps, (centre, distance) = jnp.finfo(y.dtype).eps, spread(problem)
 
-    def tune(now: _State, theta: Array, residual: Array, inverse: Blocks, edf: Array) -> _Tuner:
-        logs, origin, pace, last, _ = now.tuner
-        lambdas, width = jnp.exp(logs[:count]), jnp.exp(logs[count])
-        step, gradient = jnp.zeros_like(logs), jnp.zeros_like(logs)
-        seen = tuning.noise(problem, loss, residual, tau, width, edf)
-        if choose_lambdas:
-            scale = (
-                seen.scale
-                if calibrated
-                else tuning.plain_scale(problem, loss, residual, tau, width, edf)
-            )
-            found = tuning.lambda_step(penalty, theta, lambdas, inverse, scale)
-            step, gradient = (jnp.pad(values, (0, 1)) for values in found)
-        if (
-            smoothed
-        ):  # A given width is approached from a wide one too, which Newton's method needs.
-            goal = (
-                tuning.best_width(problem, seen, tau, width, edf) if choose_width else member.width
-            )
-            assert goal is not None
-            move = jnp.clip(jnp.nan_to_num(jnp.log(goal / width)), -1.5, 1)
-            step, gradient = (
-                step.at[count].set(move),
-                gradient.at[count].set(move if choose_width else 1e30),
-            )
-        pace = jnp.where(step * last < 0, pace / 2, jnp.minimum(1.3 * pace, 1))
-        reach = (
-            jnp.full_like(logs, _RANGE)
-            .at[count]
-            .set(-jnp.log(eps) / 2 if choose_width else jnp.inf)
-        )
-        step = jnp.clip(logs + pace * step - origin, -reach, reach) + origin - logs
-        promise = jnp.where(abs(step) > 64 * eps, abs(step * gradient), 0).max()
-        active = (promise > _GAIN * (1 if calibrated else 1e-3)) & (now.steps < _MAX_TUNING)
-        active |= now.steps < 2 * (choose_lambdas or choose_width)
-        return _Tuner(jnp.where(active, logs + step, logs), origin, pace, step, active)
-
-    def begin(now: _State) -> _State:
-        lambdas = (
-            tuning.first_lambdas(now.gram, penalty) if choose_lambdas else jnp.ones(count, y.dtype)
-        )
-        logs = now.tuner.logs.at[:count].set(jnp.log(lambdas))
-        tuner = now.tuner._replace(logs=logs, origin=logs)
-        return now._replace(dropped=normal.aliased(now.gram, design, penalty), tuner=tuner)
-
-    def setting(tuner: _Tuner) -> tuple[Array, Array]:
-        values = jnp.exp(tuner.logs)
-        return values[:count] if member.lambdas is None else member.lambdas, values[count]
+    def begin(now: _State, gram: Blocks) -> _State:
+        tuner = now.tuner.started(gram, penalty)
+        return now._replace(dropped=normal.aliased(gram, design, penalty), tuner=tuner)
 
     def advance(now: _State) -> _State:
         residual = y - design.times(now.theta)
-        at = residual, tau, setting(now.tuner)[1]
-        curvature = loss.curvature(*at) + (now.damping * loss.bound(*at) if smoothed else 0)
-        change = curvature - now.curvature
-        change = jnp.where(abs(change) > smoothed * 1e-4 * loss.bound(*at), change, 0)
-        gram = now.gram.plus(normal.gram(design, weight * change, sparse=True))
-        now = now._replace(gram=gram, curvature=now.curvature + change)
-        now = lax.cond(now.steps == 0, begin, lambda now: now, now)
+        at = residual, member.tau, now.tuner.width
+        damping = now.damping * loss.bound(*at) if loss.power == 1 else 0
+        curvature = weight * (loss.curvature(*at) + damping)
+        gram = normal.gram(design, curvature)
+        now = lax.cond(now.steps == 0, begin, lambda now, _: now, now, gram)
 
-        lambdas = setting(now.tuner)[0]
+        lambdas = now.tuner.lambdas if member.lambdas is None else member.lambdas
         factor = Factor.of(normal.hessian(gram, penalty, lambdas, now.dropped))
         score = design.collect(weight * loss.slope(*at)) - 2 * penalty.times(lambdas, now.theta)
         direction = factor.solve(score)
         move, fall = design.times(direction), (score * direction).sum()
-        rounding = (weight * now.curvature * (64 * eps * (abs(y) + distance)) ** 2).sum()
-        small = fall <= eps * (weight * loss.value(*at)).sum() + rounding
+        rounding = (curvature * (16 * eps * (abs(y - residual) + distance)) ** 2).sum()
+        small = fall <= eps * (curvature * residual**2).sum() + rounding
         bend = 2 * (direction * penalty.times(lambdas, direction)).sum()
         length = _line_search(problem, loss, at, move, jnp.where(small, 0, fall), bend)
         theta = now.theta + length * direction
 
-        def measure() -> tuple[Array, _Tuner]:
+        def measure() -> tuple[Array, Tuner]:
             inverse = factor.inverse()
             freedom = normal.freedom(inverse, gram)
-            tuner = tune(now, theta, residual - length * move, inverse, freedom.sum())
+            fit = tuning.Progress(
+                theta, residual - length * move, inverse, freedom.sum(), now.steps
+            )
+            tuner = tuning.retune(problem, loss, member, now.tuner, fit, calibrated)
             return freedom, jax.tree.map(partial(jnp.where, now.tuner.active), tuner, now.tuner)
 
         freedom, tuner = lax.cond(
             now.tuner.active | small, measure, lambda: (now.freedom, now.tuner)
         )
         damping = jnp.clip(now.damping * jnp.where(length < 0.5, 30, 0.03), 1e-6, 1)
-        return now._replace(
-            theta=theta,
-            freedom=freedom,
-            tuner=tuner,
-            damping=damping,
-            steps=now.steps + 1,
-            converged=small & ~tuner.active,
+        return _State(
+            theta, now.dropped, freedom, tuner, damping, now.steps + 1, small & ~tuner.active
         )
 
-    zero, nothing = jnp.zeros(count + 1, y.dtype), jnp.zeros(design.shape.size, y.dtype)
-    first = distance if member.width is None else jnp.maximum(distance, member.width)
-    tuner = _Tuner(
-        zero.at[count].set(jnp.log(first)),
-        zero,
-        zero + 1,
-        zero,
-        jnp.array(smoothed or choose_lambdas),
+    def busy(now: _State) -> Array:
+        return ~now.converged & (now.steps < _MAX_STEPS) & ~jnp.isnan(now.theta[0])
+
+    zero, tuner = (
+        jnp.zeros(design.shape.size, y.dtype),
+        Tuner.first(penalty, loss, member, distance),
     )
-    start = _State(
-        nothing.at[0].set(centre),
-        jnp.zeros_like(y),
-        normal.zeros(design),
-        nothing > 0,
-        nothing,
-        tuner,
-        jnp.full_like(tau, 0.1),
-        jnp.int32(0),
-        jnp.array(False),
-    )
-    end = lax.while_loop(
-        lambda now: ~now.converged & (now.steps < _MAX_STEPS) & ~jnp.isnan(now.theta[0]),
-        advance,
-        start,
-    )
-    lambdas, width = setting(end.tuner)
-    width = smoothed * (width if member.width is None else member.width)
+    damping, no = jnp.full_like(distance, 0.1), jnp.array(False)
+    start = _State(zero.at[0].set(centre), zero > 0, zero, tuner, damping, jnp.int32(0), no)
+    end = lax.while_loop(busy, advance, start)
+    lambdas = end.tuner.lambdas if member.lambdas is None else member.lambdas
+    width = (loss.power == 1) * (end.tuner.width if member.width is None else member.width)
     theta = jnp.where(end.dropped, 0, end.theta)
-    return Solution(theta, lambdas, width, end.freedom, end.dropped, end.converged, end.steps)
+    return Solution(theta, lambdas, width, end.freedom, end.dropped, end.converged)

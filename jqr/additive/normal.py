@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jqr.additive.design import Design, Penalty, Shape
-from jqr.precision import matmul, on_cpu
-
+from jqr.additive.design import IN_RANGE, Design, Penalty, Shape
+from jqr.precision import matmul
 
 HELD = 1e30  # The curvature that holds a coordinate still.
 
@@ -66,92 +66,73 @@ def _flat(cross: Array) -> Array:
     return cross.reshape(cross.shape[0] * cross.shape[1], cross.shape[2])
 
 
-def zeros(design: Design, size: int | None = None) -> Blocks:
-    _, _, grouped, core, groups = design.shape
-    core = core if size is None else size
+def zeros(design: Design) -> Blocks:
+    _, grouped, core, groups = design.shape
     shapes = (core, core), (groups, grouped, core), (groups, grouped, grouped)
     return Blocks(*(jnp.zeros(shape, design.value.dtype) for shape in shapes))
 
 
-def _chunk(design: Design) -> int:
-    """Rows at a time. A CPU wants them in its cache, and a GPU wants many."""
-    return min(design.value.shape[1], 512 if on_cpu() else 2**16)
+def _products(
+    design: Design, weight: Array, pairs: np.ndarray, first: int, shape: tuple[int, int]
+) -> Array:
+    """For pairs of a row's entries, add their weighted product at their two columns.
 
-
-class _Chunk(NamedTuple):
-    """A few rows, with the narrow columns written out. The others count from their own run."""
-
-    narrow: Array
-    wide_index: Array
-    wide: Array
-    group: Array
-    grouped: Array
-
-    @staticmethod
-    def of(design: Design) -> "_Chunk":
-        banded, wide, grouped, core, _ = design.shape
-        stored, narrow = design.transform.shape
-        index, value = (
-            jnp.split(v.T, [banded, banded + wide], 1) for v in (design.index, design.value)
-        )
-        row = jnp.arange(len(value[0]), dtype=jnp.int32)[:, None]
-        full = jnp.pad(design.dense.T, ((0, 0), (0, stored - len(design.dense))))
-        full = full.at[row, index[0]].add(value[0], mode="promise_in_bounds")
-        group = (index[2][:, 0] - (stored + core - narrow)) // grouped if grouped else 0 * row[:, 0]
-        return _Chunk(full, index[1] - stored, value[1], group, value[2])
-
-
-class _Sums(NamedTuple):
-    """The blocks of a matrix over the stored columns: narrow, wide and grouped."""
-
-    nn: Array
-    wn: Array
-    ww: Array
-    gn: Array
-    gw: Array  # (groups, wide, grouped)
-    gg: Array
-
-    @staticmethod
-    def zeros(design: Design) -> "_Sums":
-        _, _, grouped, core, groups = design.shape
-        stored, wide = len(design.transform), core - design.transform.shape[1]
-        shapes = [(stored, stored), (wide, stored), (wide, wide), (groups, grouped, stored)]
-        shapes += [(groups, wide, grouped), (groups, grouped, grouped)]
-        return _Sums(*(jnp.zeros(shape, design.value.dtype) for shape in shapes))
-
-    def add(self, design: Design, weight: Array) -> "_Sums":
-        narrow, index, wide, group, grouped = _Chunk.of(design)
-        heavy, wide_heavy = narrow * weight[:, None], wide * weight[:, None]
-        return _Sums(
-            self.nn + matmul(heavy.T, narrow),
-            self.wn.at[index].add(wide[..., None] * heavy[:, None]),
-            self.ww.at[index[..., None], index[:, None]].add(wide_heavy[..., None] * wide[:, None]),
-            self.gn.at[group].add(grouped[..., None] * heavy[:, None]),
-            self.gw.at[group[:, None], index].add(wide_heavy[..., None] * grouped[:, None]),
-            self.gg.at[group].add((grouped * weight[:, None])[..., None] * grouped[:, None]),
-        )
-
-    def blocks(self, transform: Array) -> Blocks:
-        nn, wn = matmul(transform.T, matmul(self.nn, transform)), matmul(self.wn, transform)
-        cross = jnp.concatenate([matmul(self.gn, transform[None]), self.gw.swapaxes(1, 2)], 2)
-        return Blocks(jnp.block([[nn, wn.T], [wn, self.ww]]), cross, self.gg)
-
-
-def gram(design: Design, weight: Array, *, sparse: bool = False) -> Blocks:
-    """Z' diag(weight) Z. `sparse` skips the rows of weight 0, and has no reverse derivative."""
-    rows, size = len(weight), _chunk(design)
-    count, order = rows, jnp.arange(rows, dtype=jnp.int32)
-    if sparse:
-        place = jnp.cumsum(weight != 0, dtype=jnp.int32)
-        count, order = place[-1], order.at[jnp.where(weight != 0, place - 1, rows)].set(order)
+    The first of each pair counts its columns from `first`. An entry paired with itself counts half.
+    """
 
     @jax.checkpoint
-    def add(step: Array, sums: _Sums) -> _Sums:
-        place = step * size + jnp.arange(size, dtype=jnp.int32)
-        which = order.at[place].get(mode="clip")
-        return sums.add(design.rows(which), jnp.where(place < count, weight[which], 0))
+    def add(total: Array, pair: Array) -> tuple[Array, None]:
+        a, b = pair
+        cell = (design.index[a] - first) * shape[1] + design.index[b]
+        product = weight * design.value[a] * design.value[b]
+        return total.at[cell].add(jnp.where(a == b, product / 2, product), **IN_RANGE), None
 
-    return lax.fori_loop(0, -(-count // size), add, _Sums.zeros(design)).blocks(design.transform)
+    total = jnp.zeros(shape[0] * shape[1], weight.dtype)
+    if pairs.size:
+        total = lax.scan(add, total, pairs.reshape(2, -1).T.astype(np.int32))[0]
+    return total.reshape(shape)
+
+
+def _with_dense(design: Design, weight: Array, columns: int) -> Array:
+    """The products of every stored column with the dense ones."""
+    heavy = design.dense * weight[None]
+
+    @jax.checkpoint
+    def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+        return total.at[entry[0]].add(entry[1][:, None] * by_row, **IN_RANGE), None
+
+    by_row, own = heavy.T, matmul(heavy, design.dense.T)
+    return lax.scan(
+        add, jnp.pad(own, ((0, columns - len(own)), (0, 0))), (design.index, design.value)
+    )[0]
+
+
+def gram(design: Design, weight: Array) -> Blocks:
+    """Z' diag(weight) Z, in time that does not grow with the number of columns."""
+    entries, grouped, core, groups = design.shape
+    transform, dense = design.transform, len(design.dense)
+    stored, narrow = transform.shape
+    size, tail = stored + core - narrow, groups * grouped
+    edge = _with_dense(design, weight, size + tail)
+    half = _products(design, weight, np.array(np.triu_indices(entries)), 0, (size, size))
+    half = half.at[:, :dense].set(edge[:size].at[:dense].multiply(0.5))
+    cross = _products(
+        design, weight, np.mgrid[entries : entries + grouped, :entries], size, (tail, size)
+    )
+    cross = cross.at[:, :dense].set(edge[size:])
+    own = jnp.zeros((groups, grouped, grouped), weight.dtype)
+    if grouped:
+        value = design.value[entries:].T
+        products = (value * weight[:, None])[..., None] * value[:, None]
+        own = own.at[(design.index[entries] - size) // grouped].add(products, **IN_RANGE)
+
+    def turned(matrix: Array) -> Array:
+        return jnp.hstack([matmul(matrix[:, :stored], transform), matrix[:, stored:]])
+
+    full = half + half.T
+    side = turned(matmul(transform.T, full[:stored]))
+    matrix = jnp.vstack([side, jnp.hstack([side[:, narrow:].T, full[stored:, stored:]])])
+    return Blocks(matrix, turned(cross).reshape(groups, grouped, core), own)
 
 
 def quadratic(design: Design, matrix: Blocks) -> Array:

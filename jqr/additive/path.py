@@ -110,7 +110,7 @@ class Path:
             raise ValueError(f"With so few terms, errors must be at least {1 / room:.3g}.")
         rank = np.asarray(ranks(task))
         sides = (
-            np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))[rank // 2].T == rank % 2
+            rank % 2 == np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))[rank // 2].T
         )
         steps = np.full(len(task.tau), _STEPS, np.int32)
         _, used = self.method.resample(
@@ -131,4 +131,5 @@ class Path:
         return plot_path(self, ax)
 
     def __repr__(self) -> str:
-        return f"Boosting path of {np.asarray(self.steps).tolist()} steps on {', '.join(self.learners)}"
+        steps = np.asarray(self.steps).tolist()
+        return f"Boosting path of {steps} steps on {', '.join(self.learners)}"

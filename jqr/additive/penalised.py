@@ -1,6 +1,6 @@
 """The default engine: the minimiser of the loss plus penalties."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,16 @@ from jqr import checks
 from jqr.additive import criteria, implicit, interior, newton, sandwich
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution, Task
-from jqr.additive.newton import Member
 from jqr.additive.normal import Blocks
+from jqr.additive.tuning import Member
+from jqr.archive import storable
 from jqr.losses import LOSSES, Loss
-from jqr.precision import AnyArray, constant, each, is_traced, static
+from jqr.precision import STATIC, AnyArray, constant, each, is_traced
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Penalized:
@@ -34,7 +36,7 @@ class Penalized:
         lambdas, smoothing: As for `additive_quantile`.
     """
 
-    criterion: str = static("calibrated")
+    criterion: str = field(default="calibrated", metadata=STATIC)
     lambdas: Any = None
     smoothing: Any = None
 
@@ -43,14 +45,17 @@ class Penalized:
 
     def solve(self, task: Task) -> Solution:
         xp, loss = task.precision.xp, LOSSES[task.loss]
-        member, exact = Member(task.tau, task.lambdas, task.width), False
+        member = Member(task.tau, task.lambdas, task.width)
+        exact: AnyArray = False
         if task.loss == "quantile":
             exact = task.lambdas is not None if task.width is None else task.width == 0
             exact = exact if is_traced(exact) else np.broadcast_to(exact, task.tau.shape)
         if not is_traced(exact) and not np.any(exact):
             return self._smooth(task.problem, member, loss)
         if task.lambdas is None:  # The lambdas are chosen on the best smoothed loss.
-            chosen = self._smooth(*constant((task.problem, member._replace(width=None))), loss)
+            chosen = self._smooth(
+                constant(task.problem), constant(member._replace(width=None)), loss
+            )
             member = member._replace(lambdas=chosen.lambdas)
         rough = each(_exact, (task.problem,), (task.tau, member.lambdas), derivatives=xp is jnp)
         if not is_traced(exact) and np.all(exact):
@@ -77,7 +82,7 @@ class Penalized:
         member = Member(task.tau, solution.lambdas, solution.width)
         return each(sandwich.covariance, (task.problem, cluster), member, loss=LOSSES[task.loss])
 
-    def details(self, fit: Any) -> interior.Certificate | None:
+    def details(self, fit: Any) -> interior.Duals | None:
         return fit.certificate
 
     def report(self, task: Task, solution: Solution) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.additive.engine import Task
-from jqr.additive.sampler import State
+from jqr.additive.sampler import Draw
 from jqr.precision import AnyArray
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _MOST_RHAT, _LEAST_ESS = 1.05, 100
 _WATCHED = 50  # The most coefficients of one term that the automatic check looks at.
 
 
-def _named(task: Task, state: State) -> dict[str, AnyArray]:
+def _named(task: Task, state: Draw) -> dict[str, AnyArray]:
     unit = task.precision.cast(task.y_scale.unit)
     names = checks.unique_names(["(intercept)", *(term.name for term in task.structure.terms)])
     named = dict(zip(names, task.published(state.theta), strict=True))
@@ -50,7 +50,7 @@ def mixing(draws: AnyArray) -> tuple[np.ndarray, np.ndarray]:
     return rhat, ess
 
 
-def diagnose(task: Task, state: State) -> None:
+def diagnose(task: Task, state: Draw) -> None:
     poor = []
     for name, draws in _named(task, state).items():
         rhat, ess = mixing(draws[..., :: 1 + draws.shape[-1] // _WATCHED])

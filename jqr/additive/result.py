@@ -1,5 +1,6 @@
 """The result of an additive fit."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqr import checks, crossing
+from jqr import archive, checks, crossing
 from jqr.additive import bands
 from jqr.additive.assembly import part
 from jqr.additive.design import Design
 from jqr.additive.engine import Engine, Solution, Task
-from jqr.additive.interior import Certificate
+from jqr.additive.interior import Duals
 from jqr.additive.normal import Blocks
+from jqr.additive.shortfall import shortfall
+from jqr.additive.snapshot import Snapshot
 from jqr.additive.task import Request, cluster_codes, padded_length
 from jqr.precision import AnyArray, Precision, constant, each, is_traced, matmul, namespace
 from jqr.terms.base import Rows, Term
@@ -54,12 +57,12 @@ class AdditiveFit:
         return self.task.structure.terms
 
     @property
-    def certificate(self) -> Certificate | None:
+    def certificate(self) -> Duals | None:
         """The proof of optimality if these are exact quantile fits, and otherwise None."""
-        if not isinstance(self.solution.details, Certificate):
+        if not isinstance(self.solution.details, Duals):
             return None
         multipliers, gap = self.solution.details
-        return Certificate(self.batched(multipliers[:, : self.task.rows]), self.batched(gap))
+        return Duals(self.batched(multipliers[:, : self.task.rows]), self.batched(gap))
 
     @property
     def details(self) -> Any:
@@ -132,6 +135,21 @@ class AdditiveFit:
         half = self._half_widths(design, centre, coverage, simultaneous, cluster)
         return grid, self.batched(values), half[..., :count]
 
+    def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> AnyArray:
+        """E[Y | Y is below its alpha-quantile], in the shape of `alpha` followed by the rows.
+
+        It refits the terms of an expectile model at the level whose curve has a share alpha of the
+        rows below it. That is the quantile if only the location and scale of Y change.
+        """
+        return shortfall(self, alpha, new)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
+        archive.write(path, self)
+
+    def stored(self) -> Snapshot:
+        return Snapshot.of(self)
+
     def _uncrossed(self, curves: AnyArray) -> AnyArray:
         return crossing.rearrange(curves, self.request.tau, self.tau.shape)
 
@@ -157,7 +175,7 @@ class AdditiveFit:
         key = None if codes is None or is_traced(codes) else np.asarray(codes).tobytes()
         kept = vars(self).setdefault("_covariances", {})  # It can take as long as the fit did.
         if is_traced(codes) or key not in kept:
-            found = self.method.covariance(*constant((self.task, self.solution)), codes)
+            found = self.method.covariance(constant(self.task), constant(self.solution), codes)
             if is_traced(found):
                 return found
             kept[key] = found

@@ -14,6 +14,7 @@ from jax.scipy.special import gammaln
 from jqr.additive import normal
 from jqr.additive.design import Penalty, Problem
 from jqr.additive.normal import Factor
+from jqr.archive import storable
 from jqr.losses import check_loss
 from jqr.precision import matmul
 
@@ -32,7 +33,8 @@ class Posterior(NamedTuple):
     information: Array  # Roughly what the data tell of each coordinate, were the scale 1.
 
 
-class State(NamedTuple):
+@storable
+class Draw(NamedTuple):
     theta: Array
     scale: Array
     variances: Array
@@ -47,7 +49,7 @@ def _mixing(key: Array, residual: Array, k: Array, scale: Array) -> Array:
 
 
 def _coefficients(
-    key: Array, problem: Problem, model: Posterior, state: State, residual: Array
+    key: Array, problem: Problem, model: Posterior, state: Draw, residual: Array
 ) -> Array:
     """All coefficients at once, since terms that compete would mix badly one at a time."""
     (design, penalty, _, weight), k = problem, model.tau * (1 - model.tau)
@@ -56,7 +58,7 @@ def _coefficients(
     precision = weight * k / (2 * state.scale * _mixing(rows_key, residual, k, own))
     score = design.collect(precision * residual + weight * (model.tau - 0.5) / state.scale)
     score -= penalty.times(1 / state.variances, state.theta)
-    matrix = normal.gram(design, precision, sparse=True)
+    matrix = normal.gram(design, precision)
     factor = Factor.of(normal.hessian(matrix, penalty, 0.5 / state.variances, model.dropped))
     noise = jax.random.normal(noise_key, (len(score), 1), score.dtype)
     step = (1 + _OVERSHOOT) * factor.forward(score[:, None]) + (1 - _OVERSHOOT**2) ** 0.5 * noise
@@ -70,7 +72,7 @@ def _log_prior(penalty: Penalty, model: Posterior, theta: Array, variances: Arra
     return penalty.log_determinant(1 / variances) / 2 - own.sum()
 
 
-def _variances(key: Array, penalty: Penalty, model: Posterior, state: State) -> Array:
+def _variances(key: Array, penalty: Penalty, model: Posterior, state: Draw) -> Array:
     """Conjugate draws. Those of a surface share a determinant, and so are only proposals."""
     draw_key, accept_key = jax.random.split(key)
     rates = model.rates + matmul(penalty.each(state.theta), state.theta) / 2
@@ -93,7 +95,7 @@ def _variances(key: Array, penalty: Penalty, model: Posterior, state: State) -> 
     return jnp.where(accept, drawn, kept)
 
 
-def _interweave(key: Array, problem: Problem, model: Posterior, state: State) -> State:
+def _interweave(key: Array, problem: Problem, model: Posterior, state: Draw) -> Draw:
     """Move each variance together with the coordinates that it, and not the data, keeps small.
 
     Given those coordinates a variance can hardly move, so the conjugate draw alone is slow.
@@ -101,7 +103,7 @@ def _interweave(key: Array, problem: Problem, model: Posterior, state: State) ->
     design, penalty, y, weight = problem
     data = model.information / state.scale
 
-    def log_density(state: State) -> Array:
+    def log_density(state: Draw) -> Array:
         spent = (weight * check_loss(y - design.times(state.theta), model.tau)).sum()
         return _log_prior(penalty, model, state.theta, state.variances) - spent / state.scale
 
@@ -109,12 +111,12 @@ def _interweave(key: Array, problem: Problem, model: Posterior, state: State) ->
         return jnp.where(penalty.free, 1, data + matmul(1 / variances, penalty.diagonals))
 
     def move(
-        now: tuple[State, Array], drawn: tuple[Array, Array]
-    ) -> tuple[tuple[State, Array], None]:
+        now: tuple[Draw, Array], drawn: tuple[Array, Array]
+    ) -> tuple[tuple[Draw, Array], None]:
         (old, density), (step, threshold) = now, drawn
         variances = old.variances * jnp.exp(step)
         stretch = jnp.sqrt(precision(old.variances) / precision(variances))
-        new = State(old.theta * stretch, old.scale, variances)
+        new = Draw(old.theta * stretch, old.scale, variances)
         proposed = log_density(new)
         accept = proposed - density + jnp.log(stretch).sum() > -threshold
         return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new, proposed), now), None
@@ -127,7 +129,7 @@ def _interweave(key: Array, problem: Problem, model: Posterior, state: State) ->
     return lax.scan(move, (state, log_density(state)), drawn)[0][0]
 
 
-def step(key: Array, problem: Problem, model: Posterior, state: State) -> State:
+def step(key: Array, problem: Problem, model: Posterior, state: Draw) -> Draw:
     scale_key, theta_key, variance_key, weave_key = jax.random.split(key, 4)
     residual = problem.y - problem.design.times(state.theta)
     if model.scale_rate is not None:  # With the mixing variables integrated out.

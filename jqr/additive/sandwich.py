@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from jqr.additive import newton, normal, tuning
 from jqr.additive.design import Problem
-from jqr.additive.newton import Member
 from jqr.additive.normal import Blocks, Factor
+from jqr.additive.tuning import Member
 from jqr.losses import Loss
 
 _CLUSTERS = 64  # At a time.
@@ -35,6 +35,7 @@ def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss:
     An exact quantile fit has no curvature, so it borrows that of the best smoothed fit.
     """
     design, penalty, y, weight = problem
+    assert member.width is not None
     smooth = newton.solve(problem, member._replace(width=None), loss=loss)
     tau, lambdas, width = member.tau, smooth.lambdas, smooth.width
     residual, edf = y - design.times(smooth.theta), smooth.freedom.sum()
@@ -51,7 +52,7 @@ def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss:
             problem.mean(loss.slope(residual + shift, tau, member.width) ** 2)
         )
 
-    scale = tuning.noise(problem, loss, residual, tau, width, edf).scale
+    scale = tuning.noise(problem, loss, (residual, tau, width), edf)[1]
     filling = normal.zeros(design) if cluster is not None else normal.gram(design, score**2)
     filling = filling.penalised(penalty, 2 * scale * lambdas)
     total = jax.jvp(lambda matrix: Factor.of(matrix).inverse(), (hessian,), (filling,))[1]

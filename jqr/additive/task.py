@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqr import checks
-from jqr.additive.assembly import assemble
+from jqr.additive.assembly import Structure, assemble
 from jqr.additive.design import Problem
 from jqr.additive.engine import Task
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, static
+from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace
 from jqr.scaling import scale_of
-from jqr.terms.base import Term
+from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
 
 MAX_ENTRIES = 500_000_000  # Stored in the design. Each takes about 50 bytes while it is built.
@@ -26,13 +26,23 @@ class Request:
     task: Task
     tau: AnyArray  # As it was given.
     sound: AnyArray  # Whether each member is in range, as a traced one need not be.
-    batch: tuple[int, ...] = static()
+    batch: tuple[int, ...] = field(metadata=STATIC)
 
 
 def padded_length(rows: int, precision: Precision) -> int:
     """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
     step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
     return rows if precision.xp is not np else -(-rows // step) * step
+
+
+def pose(
+    structure: Structure, rows: Sequence[Rows], y: AnyArray, weight: AnyArray, precision: Precision
+) -> Problem:
+    length, cast = padded_length(len(y), precision), precision.cast
+    columns = (precision.xp.pad(cast(values), (0, length - len(y))) for values in (y, weight))
+    penalty = structure.penalty
+    penalty = penalty._replace(diagonals=cast(penalty.diagonals), value=cast(penalty.value))
+    return Problem(structure.design(rows, precision, length), penalty, *columns)
 
 
 def _read_terms(terms: Any) -> tuple[Term, ...]:
@@ -86,14 +96,7 @@ def read_task(
     y_scale = scale_of(
         y, np.isfinite(y) if is_traced(used) and namespace(y) is np else used, robust=True
     )
-    length = padded_length(len(y), precision)
-    columns = (
-        xp.pad(cast(v), (0, length - len(y)))
-        for v in (xp.where(used, cast(y_scale.apply(y)), 0), weight)
-    )
-    penalty = structure.penalty
-    penalty = penalty._replace(diagonals=cast(penalty.diagonals), value=cast(penalty.value))
-    problem = Problem(structure.design(rows, precision, length), penalty, *columns)
+    problem = pose(structure, rows, xp.where(used, cast(y_scale.apply(y)), 0), weight, precision)
     task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
     return _with_members(task, lambdas, smoothing, used.any())
 

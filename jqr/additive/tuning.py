@@ -6,90 +6,151 @@ H is the Hessian of loss + penalty. The loss is no log likelihood, so its scale 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jqr.additive.design import Penalty, Problem
 from jqr.additive.normal import Blocks
-from jqr.losses import Loss, SmoothedCheck
+from jqr.losses import Loss
 
-K = {"prior": 1.0, "cap": 0.25, "mult": 1.0, "est": 1.0, "phi": 1.0, "pull": 0.0}
-_LONGEST_STEP = 3.0  # In log lambda.
+_LONGEST_STEP, _RANGE = 3.0, 25.0  # In log lambda: one step, and all of them.
+_MAX_STEPS = 60
+_GAIN = 2e-3  # Tuning stops once a step promises less than this, in units of a log likelihood.
+# A quantile's scale is estimated from a density, and erring high costs less than erring low.
+_CAUTION = 1.1
 
 
-class Noise(NamedTuple):
-    """How the loss behaves at the residuals that the rows would have, were each left out."""
+class Member(NamedTuple):
+    """What to fit. Lambdas or a width of None are to be chosen."""
 
+    tau: Array
+    lambdas: Array | None
+    width: Array | None
+
+
+class Progress(NamedTuple):
+    theta: Array
     residual: Array
-    curvature: Array
-    scale: Array
+    inverse: Blocks
+    edf: Array
+    steps: Array
+
+
+class Tuner(NamedTuple):
+    """Log lambdas with the log width last, and what steers their steps."""
+
+    logs: Array
+    origin: Array
+    pace: Array  # Halved whenever a step turns back, which ends any cycle.
+    last: Array
+    active: Array
+
+    @property
+    def lambdas(self) -> Array:
+        return jnp.exp(self.logs[:-1])
+
+    @property
+    def width(self) -> Array:
+        return jnp.exp(self.logs[-1])
+
+    @staticmethod
+    def first(penalty: Penalty, loss: Loss, member: Member, distance: Array) -> "Tuner":
+        """Even a given width is approached from a wide one, which Newton's method needs."""
+        zero = jnp.zeros(len(penalty.diagonals) + 1, distance.dtype)
+        width = distance if member.width is None else jnp.maximum(distance, member.width)
+        active = jnp.array(loss.power == 1 or member.lambdas is None)
+        return Tuner(zero.at[-1].set(jnp.log(width)), zero, zero + 1, zero, active)
+
+    def started(self, gram: Blocks, penalty: Penalty) -> "Tuner":
+        """With lambdas that halve the typical coordinate. A stiff start could miss detail."""
+        data = gram.diagonal()[None]
+        both = (penalty.diagonals > 0) & (data > 0)
+        logs = jnp.where(both, jnp.log(data / (2 * penalty.diagonals)), 0).sum(1)
+        logs = self.logs.at[:-1].set(logs / jnp.maximum(both.sum(1), 1).astype(logs.dtype))
+        return self._replace(logs=logs, origin=logs)
 
 
 def noise(
-    problem: Problem, loss: Loss, residual: Array, tau: Array, width: Array, edf: Array
-) -> Noise:
-    """The scale is calibrated: with it, the inverse Hessian is as wide as the sandwich.
+    problem: Problem, loss: Loss, at: tuple[Array, Array, Array], edf: Array
+) -> tuple[Array, Array]:
+    """The loss's mean curvature and its calibrated scale, at the residuals, level and width `at`.
 
-    At level 0.5 of the squared loss, it is REML's. Every row is given the mean leverage.
+    With that scale the inverse Hessian is as wide as the sandwich; at level 0.5 of the squared loss
+    it is REML's. Residuals are moved to where they would be were their row, of the mean leverage,
+    left out.
     """
-    slope = loss.slope(residual, tau, width)
-    held = (problem.weight * loss.curvature(residual, tau, width)).sum()
-    gain = edf / (held * jnp.maximum(1 - edf / problem.rows, 0.05))
-    outside = residual + problem.weight * slope * gain
-    curvature = problem.mean(loss.curvature(outside, tau, width))
-    variance = problem.mean(problem.weight * slope * loss.slope(outside, tau, width))
-    return Noise(outside, curvature, K["phi"] * variance / curvature)
+    slope, held = loss.slope(*at), (problem.weight * loss.curvature(*at)).sum()
+    outside = at[0] + problem.weight * slope * edf / (held * _room(problem, edf)), *at[1:]
+    curvature = problem.mean(loss.curvature(*outside))
+    return curvature, problem.mean(problem.weight * slope * loss.slope(*outside)) / curvature
 
 
-def plain_scale(
-    problem: Problem, loss: Loss, residual: Array, tau: Array, width: Array, edf: Array
-) -> Array:
-    """Schall's scale, which takes the loss for a log likelihood."""
-    spent = problem.mean(loss.value(residual, tau, width))
-    return loss.power * spent / jnp.maximum(1 - edf / problem.rows, 0.05)
+def _room(problem: Problem, edf: Array) -> Array:
+    return jnp.maximum(1 - edf / problem.rows, 0.05)
 
 
-def best_width(problem: Problem, seen: Noise, tau: Array, width: Array, edf: Array) -> Array:
+def _best_width(problem: Problem, density: Array, tau: Array, edf: Array) -> Array:
     """The width at which more smoothing would add as much squared bias as it takes off variance.
 
-    The bias is `skew` times the squared width. It is measured against half the width, and taken to
-    be no less than that of an exponential tail, since it may differ in sign from row to row.
+    The bias depends on the density's slope, which is taken to be that of an exponential tail.
     """
-    loss, half = SmoothedCheck(), width / 2
-    shifts = [
-        problem.mean(loss.slope(seen.residual, tau, s))
-        / problem.mean(loss.curvature(seen.residual, tau, s))
-        for s in (width, half)
-    ]
-    measured = jnp.nan_to_num((shifts[0] - shifts[1]) / (0.75 * width**2))
-    usual = seen.curvature / (2 * jnp.minimum(tau, 1 - tau))
-    skew = K["est"] * jnp.minimum(measured**2, 16 * usual**2) + (K["prior"] * usual) ** 2
-    best = K["mult"] * (edf / problem.rows / (7 * seen.curvature * skew)) ** (1 / 3)
-    return jnp.minimum(best, K["cap"] / seen.curvature)
+    return (
+        jnp.minimum((0.7 * edf / problem.rows * jnp.minimum(tau, 1 - tau) ** 2) ** (1 / 3), 0.25)
+        / density
+    )
 
 
-def first_lambdas(matrix: Blocks, penalty: Penalty) -> Array:
-    """Lambdas that shrink the typical coordinate by half. A stiff start could miss a fine feature."""
-    data = matrix.diagonal()[None]
-    both = (penalty.diagonals > 0) & (data > 0)
-    logs = jnp.where(both, jnp.log(data / (2 * penalty.diagonals)), 0)
-    return jnp.exp(logs.sum(1) / jnp.maximum(both.sum(1), 1).astype(logs.dtype))
-
-
-def lambda_step(
-    penalty: Penalty, theta: Array, lambdas: Array, inverse: Blocks, scale: Array
+def _lambda_step(
+    penalty: Penalty, fit: Progress, lambdas: Array, scale: Array
 ) -> tuple[Array, Array]:
     """A step in log lambda, and the criterion's gradient.
 
     The step of Fellner and Schall is too short by the share of a term's signal that its penalty
     leaves. Dividing by that share makes it Newton's, with the average information as curvature.
     """
-    pulls = lambdas[:, None] * penalty.each(theta)
-    roughness = (pulls * theta[None]).sum(1)
-    allowed = jnp.maximum(penalty.ranks(lambdas) - 2 * lambdas * inverse.traces(penalty), 0) / 2
-    allowed = allowed + K["pull"] * jnp.minimum(allowed, 0.5)
-    shrunk = (pulls * jnp.vectorize(inverse.times, signature="(p)->(p)")(pulls)).sum(1)
-    share = jnp.clip(1 - 2 * shrunk / roughness, 0.05, 1)
+    pulls = lambdas[:, None] * penalty.each(fit.theta)
+    roughness = (pulls * fit.theta[None]).sum(1)
+    allowed = jnp.maximum(penalty.ranks(lambdas) - 2 * lambdas * fit.inverse.traces(penalty), 0) / 2
+    share = jnp.clip(
+        1 - 2 * (pulls * jax.vmap(fit.inverse.times)(pulls)).sum(1) / roughness, 0.05, 1
+    )
     step = jnp.nan_to_num(jnp.log(allowed * scale / roughness) / share)
     gradient = jnp.nan_to_num(roughness / scale - allowed, posinf=1.0)
     return jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), gradient
+
+
+def retune(
+    problem: Problem, loss: Loss, member: Member, tuner: Tuner, fit: Progress, calibrated: bool
+) -> Tuner:
+    logs, origin, pace, last, _ = tuner
+    at, eps = (fit.residual, member.tau, tuner.width), jnp.finfo(logs.dtype).eps
+    step = gradient = jnp.zeros_like(logs)
+    reach = jnp.full_like(logs, _RANGE).at[-1].set(jnp.inf)
+    curvature, scale = noise(problem, loss, at, fit.edf)
+    if not calibrated:  # Schall's scale takes the loss for a log likelihood.
+        scale = loss.power * problem.mean(loss.value(*at)) / _room(problem, fit.edf)
+    elif loss.power == 1:
+        scale *= _CAUTION
+    if member.lambdas is None:
+        step, gradient = (
+            jnp.pad(v, (0, 1)) for v in _lambda_step(problem.penalty, fit, tuner.lambdas, scale)
+        )
+    if loss.power == 1:
+        goal = (
+            _best_width(problem, curvature, member.tau, fit.edf)
+            if member.width is None
+            else member.width
+        )
+        move = jnp.clip(jnp.nan_to_num(jnp.log(goal / tuner.width)), -1.5, 1)
+        step, gradient = (
+            step.at[-1].set(move),
+            gradient.at[-1].set(move if member.width is None else 1e30),
+        )
+        reach = reach.at[-1].set(-jnp.log(eps) / 2 if member.width is None else jnp.inf)
+    pace = jnp.where(step * last < 0, pace / 2, jnp.minimum(1.3 * pace, 1))
+    step = jnp.clip(logs + pace * step - origin, -reach, reach) + origin - logs
+    promise = jnp.where(abs(step) > 64 * eps, abs(step * gradient), 0).max()
+    active = (promise > _GAIN * (1 if calibrated else 1e-3)) & (fit.steps < _MAX_STEPS)
+    active |= fit.steps < 2  # Until then theta is too rough to judge by.
+    return Tuner(jnp.where(active, logs + step, logs), origin, pace, step, active)

@@ -11,10 +11,13 @@ from cyclopts import App, CycloptsError
 from platformdirs import user_cache_path
 
 from jqr.checks import FitWarning
+from jqr.cli.fit import fit
+from jqr.cli.predict import predict
 from jqr.cli.smooth import smooth
 
 app = App("jqr", help="Quantile and expectile regression.", version=lambda: version("jqr"))
-app.command(smooth)
+for command in smooth, fit, predict:
+    app.command(command)
 
 
 def _keep_compiled_code() -> None:

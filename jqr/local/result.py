@@ -1,12 +1,13 @@
 """The result of a local fit."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jqr import checks, crossing
+from jqr import archive, checks, crossing
 from jqr.local import intervals
 from jqr.local.sample import sorted_table
 from jqr.local.setting import Setting
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@archive.storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class LocalFit:
@@ -83,6 +85,10 @@ class LocalFit:
         from jqr.plots.local import plot_fit
 
         return plot_fit(self, ax, coverage)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `jqr.load`. It holds the data, from which every prediction is made."""
+        archive.write(path, self)
 
     def __repr__(self) -> str:
         method = self.setting.method

@@ -1,20 +1,22 @@
 """The caller's data, checked and put in standard units."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqr import checks
+from jqr.archive import storable
 from jqr.local.layout import layout_for
 from jqr.local.windows import Table
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable, static
+from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace, portable
 from jqr.scaling import Scale, scale_of
 
 _SECOND = np.timedelta64(1, "s")
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sample:
@@ -25,7 +27,7 @@ class Sample:
     weight: AnyArray
     x_scale: Scale
     y_scale: Scale
-    epoch: np.datetime64 | None = static()  # Set if x held dates.
+    epoch: np.datetime64 | None = field(metadata=STATIC)  # Set if x held dates.
 
     @property
     def precision(self) -> Precision:

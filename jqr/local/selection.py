@@ -1,6 +1,6 @@
 """Choosing a bandwidth by a criterion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +12,7 @@ from jqr.local.grid import default_grid
 from jqr.local.sample import Sample, read_sample, sorted_table
 from jqr.local.setting import Setting, read_widths
 from jqr.local.sweep import Method
-from jqr.precision import AnyArray, constant, is_traced, static
+from jqr.precision import STATIC, AnyArray, constant, is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +37,7 @@ class Selection:
     traces: AnyArray
     at_edge: AnyArray
     tau: AnyArray
-    criterion: str = static()
+    criterion: str = field(metadata=STATIC)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each level's scores against the bandwidth, and mark the choice."""

@@ -1,21 +1,23 @@
 """A batch of curves to be fitted: the sample, and each curve's level, bandwidth and width."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqr import checks
+from jqr.archive import storable
 from jqr.local.sample import Sample
 from jqr.local.sweep import Fits, Method, sweep
-from jqr.precision import AnyArray, is_traced, static
+from jqr.precision import STATIC, AnyArray, is_traced
 
 # A fit takes about 150 bytes while it is collected, so a sweep of this many needs about 15 GB.
 MAX_FITS = 100_000_000
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Setting:
@@ -25,7 +27,7 @@ class Setting:
     tau: AnyArray
     bandwidth: AnyArray
     smoothing: AnyArray | None  # None stands for the exact loss.
-    method: Method = static()
+    method: Method = field(metadata=STATIC)
 
     @property
     def batch(self) -> tuple[int, ...]:

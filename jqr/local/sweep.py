@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jqr import checks
+from jqr.archive import storable
 from jqr.local import derivatives
 from jqr.local.irls import Reweighted
 from jqr.local.kernels import KERNELS, Kernel
@@ -20,6 +21,7 @@ from jqr.local.windows import NO_ROW, Table, Target
 from jqr.precision import AnyArray, namespace, portable
 
 
+@storable
 @dataclass(frozen=True)
 class Method:
     """The static choices of a local fit."""
@@ -42,6 +44,7 @@ class Method:
         return KERNELS[self.kernel]
 
 
+@storable
 class Certificate(NamedTuple):
     """The proof that an exact quantile fit is optimal. Both arrays end in an axis of length 2.
 

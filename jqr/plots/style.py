@@ -1,9 +1,13 @@
 """What all figures share."""
 
+import math
+
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
+DIVERGING = "PuOr_r"  # Its two ends stay apart under every common kind of colour blindness.
 _MOST_DOTS = 20_000  # Beyond this a cloud shows nothing more, and only slows the drawing.
 
 
@@ -38,3 +42,16 @@ def legend(ax: Axes) -> None:
     count = len(ax.get_legend_handles_labels()[0])
     if 0 < count <= 20:
         ax.legend(frameon=False, reverse=True, fontsize="small", ncols=1 + (count > 10))
+
+
+def panels(figure: Figure, count: int, *, share_y: bool = False) -> list[Axes]:
+    """Size a figure for this many axes, and lay them out."""
+    across = math.ceil(count**0.5)
+    down = math.ceil(count / across)
+    figure.set_size_inches((7, 4.5) if count == 1 else (4 * across, 3 * down))
+    first = figure.add_subplot(down, across, 1)
+    others = (
+        figure.add_subplot(down, across, at + 1, sharey=first if share_y else None)
+        for at in range(1, count)
+    )
+    return [first, *others]

@@ -10,6 +10,9 @@ import numpy as np
 
 MISSING = {"", *"na n/a n.a. #n/a <na> nan nat null none - \u2013 \u2014 . ?".split()}  # noqa: SIM905
 
+# A label may well be "None" or "-", so fewer spellings mean that one is missing.
+NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"}
+
 _SPACES = " \u00a0\u202f'"
 _NUMBER = {
     decimal: re.compile(
@@ -99,12 +102,16 @@ def numbers(column: list[str], decimal: str | None, commas_elsewhere: bool) -> n
     return _convert(column, read, "f8")
 
 
-def dates(column: list[str], spelling: str | None) -> np.ndarray:
+def dates(column: list[str], spelling: str | None, *, sure: bool = True) -> np.ndarray:
+    """Unless they must be `sure`, dates that can be read in two ways take the first."""
+
     def read(cells: list[str]) -> list[datetime]:
         spellings = [spelling] if spelling else [None, *(d + c for d in _DAYS for c in _CLOCKS)]
         readings = _readings(
             cells, {s: partial(_date, s) for s in spellings}, "a date like the others"
         )
+        if not sure:
+            return next(iter(readings.values()))
         return _agreed(cells, readings, "Give the order with --date-format, such as %d/%m/%Y")
 
     return _convert(column, read, "M8[us]")

@@ -1,20 +1,30 @@
 """What every engine asks of a term."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jqr.precision import AnyArray, matmul, namespace, scatter_sum, static
+from jqr.precision import STATIC, AnyArray, matmul, namespace, scatter_sum
 from jqr.terms.variables import Labels, Numbers, Variable
 
+# The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.
+MAX_CORE = 8_000
 _CURVE_POINTS, _SURFACE_POINTS = 100, 30
 
 
-class Rows(NamedTuple):
-    """A block of the design: row i holds `value[i]` in the columns `index[i]`, or else in all."""
+def check_size(name: str, size: int) -> None:
+    if size > MAX_CORE:
+        raise ValueError(
+            f"{name} has {size:,} coefficients, and the limit is {MAX_CORE:,} outside the largest "
+            "random effect. Lower k, or make a factor with many levels a random effect."
+        )
 
-    index: AnyArray | None
+
+class Rows(NamedTuple):
+    """Row i holds `value[i]` in the columns `index[i]`, or in every column if that is None."""
+
+    index: AnyArray
     value: AnyArray
 
     def mean(self, weight: AnyArray, size: int) -> AnyArray:
@@ -50,7 +60,7 @@ class Term:
     """A kind of term gives its `rows` and its `basis`. Its variables hold the covariates."""
 
     variables: tuple[Variable, ...]
-    name: str = static()
+    name: str = field(metadata=STATIC)
 
     def rows(self) -> Rows:
         raise NotImplementedError
@@ -67,7 +77,9 @@ class Term:
         new = (new,) if len(self.variables) == 1 else new
         if not isinstance(new, tuple | list) or len(new) != len(self.variables):
             raise ValueError(f"{self.name} needs a tuple of {len(self.variables)} covariates.")
-        return replace(self, variables=tuple(map(lambda v, x: v.at(x), self.variables, new)))
+        return replace(
+            self, variables=tuple(v.at(x) for v, x in zip(self.variables, new, strict=True))
+        )
 
     def first_row(self) -> Self:
         return replace(self, variables=tuple(variable.first_row() for variable in self.variables))

@@ -1,6 +1,6 @@
 """B-spline bases along one covariate, with their difference penalties."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from jqr import checks
-from jqr.precision import AnyArray, Precision, namespace, portable, static
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, Precision, namespace, portable
 from jqr.terms.base import Rows
 from jqr.terms.variables import Numbers
 
 _MOST_FUNCTIONS = 1000
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Margin:
@@ -22,9 +24,9 @@ class Margin:
 
     knots: AnyArray | None
     period: AnyArray | None
-    size: int = static()
-    degree: int = static()
-    order: int = static()
+    size: int = field(metadata=STATIC)
+    degree: int = field(metadata=STATIC)
+    order: int = field(metadata=STATIC)
 
     @staticmethod
     def read(x: Numbers, k: int, degree: int, order: int, knots: Any, period: Any) -> "Margin":

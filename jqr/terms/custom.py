@@ -1,21 +1,23 @@
 """A term from the caller's own design matrix and penalty."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jqr import checks
-from jqr.precision import AnyArray, is_traced, static
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, is_traced
 from jqr.terms.base import Basis, Rows, Term
 from jqr.terms.variables import Numbers
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Custom(Term):
-    values: tuple[float, ...] = static()  # The penalty's eigenvalues,
+    values: tuple[float, ...] = field(metadata=STATIC)  # The penalty's eigenvalues,
     vectors: AnyArray = None  # and its eigenvectors.
 
     def at(self, new: Any) -> Self:

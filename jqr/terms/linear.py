@@ -1,16 +1,21 @@
 """Linear effects and factors, which have no penalty."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jqr.precision import AnyArray, matmul, namespace, static
-from jqr.terms.base import Basis, Rows, Term
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, matmul, namespace
+from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.variables import Labels, Numbers
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Linear(Term):
@@ -47,32 +52,47 @@ def linear(x: Any, *, name: str = "linear") -> Term:
     return Linear((Numbers.read(name, x, matrix=True),), name, None)
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Factor(Term):
-    contrasts: bool = static()  # Whether the first level is the reference.
+    """An effect for each combination of the levels of its factors, which come first."""
+
+    contrasts: tuple[bool, ...] = field(
+        metadata=STATIC
+    )  # Whether each factor's first level is its reference.
 
     def rows(self) -> Rows:
-        level, *by = self.variables
-        value = by[0].filled() if by else np.ones(len(level.codes))
-        return Rows(level.filled()[:, None], value[:, None])
+        cell = 0
+        for level in self.variables[: len(self.contrasts)]:
+            cell = cell * len(level.labels) + level.filled()
+        index: AnyArray = cell
+        value = self.variables[-1].filled() if self.multipliers else np.ones(len(index))
+        return Rows(index[:, None], value[:, None])
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        transform = np.eye(len(self.variables[0].labels))[:, int(self.contrasts) :]
+        sizes = [len(level.labels) for level in self.variables[: len(self.contrasts)]]
+        check_size(self.name, math.prod(sizes))
+        blocks: Any = (
+            np.eye(size)[:, int(first) :] for size, first in zip(sizes, self.contrasts, strict=True)
+        )
+        transform: Any = reduce(np.kron, blocks)
         return Basis(np.zeros((0, transform.shape[1])), transform)
 
     @property
     def multipliers(self) -> int:
-        return len(self.variables) - 1
+        return len(self.variables) - len(self.contrasts)
 
 
-def factor(
-    level: Any, *, by: Any = None, levels: Any = None, contrasts: bool = True, name: str = "factor"
-) -> Term:
+def factor(level: Any, *, by: Any = None, levels: Any = None, name: str = "factor") -> Term:
     """An effect for each level, or a slope on `by` for each.
 
-    There is a coefficient for every level. With `contrasts` the first is 0, and the others are
+    There is a coefficient for every level. Without `by` the first is 0, and the others are
     differences from it. Levels are sorted unless `levels` lists them; an unseen one is an error.
     """
+    return crossed([Labels.read(name, level, levels)], [by is None], by, name)
+
+
+def crossed(factors: Sequence[Labels], contrasts: Sequence[bool], by: Any, name: str) -> Term:
     slopes = () if by is None else (Numbers.read(f"by of {name}", by, scaled=False),)
-    return Factor((Labels.read(name, level, levels), *slopes), name, contrasts)
+    return Factor((*factors, *slopes), name, tuple(contrasts))

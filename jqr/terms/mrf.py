@@ -1,24 +1,26 @@
 """Markov random fields: effects of regions, drawn toward those of their neighbours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jqr import checks
-from jqr.precision import AnyArray, is_traced, static
-from jqr.terms.base import Basis, Links, Rows, Term
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, is_traced
+from jqr.terms.base import Basis, Links, Rows, Term, check_size
 from jqr.terms.variables import Label, Labels, canonical, distinct, in_order
 
 Edge = tuple[Label | None, Label | None]
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Field(Term):
-    edges: tuple[tuple[int, int], ...] = static()
+    edges: tuple[tuple[int, int], ...] = field(metadata=STATIC)
 
     def settled(self, weight: AnyArray) -> Self:
         return self  # Regions without data stay on the map.
@@ -65,8 +67,8 @@ def _read_edges(neighbours: Any, regions: Any) -> tuple[list[Edge], bool]:
         pairs = zip(*neighbours.nonzero(), strict=True)
         return [(labels[a], labels[b]) for a, b in pairs] + [(a, None) for a in labels], True
     if isinstance(neighbours, Mapping):
-        pairs = ((a, b) for a, others in neighbours.items() for b in [None, *others])
-        return [(canonical(a), canonical(b)) for a, b in pairs], True
+        listing = ((a, b) for a, others in neighbours.items() for b in [None, *others])
+        return [(canonical(a), canonical(b)) for a, b in listing], True
     table = np.asarray(neighbours, object)
     if table.ndim != 2 or table.shape[1] != 2:
         raise ValueError(
@@ -98,6 +100,7 @@ def mrf(region: Any, neighbours: Any, *, regions: Any = None, name: str = "mrf")
         if islands and 2 * len(islands) <= len(seen):  # More than that is the wrong map.
             checks.warn(f"No edge of {name} names {checks.listing(islands)}: taken as islands.")
             labels = in_order(labels + islands)
+    check_size(name, len(labels))
     code = {label: place for place, label in enumerate(labels)}
     linked = ((code[a], code[b]) for a, b in pairs if a is not None and b is not None and a != b)
     edges = tuple(sorted({(min(pair), max(pair)) for pair in linked}))

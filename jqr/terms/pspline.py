@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqr.archive import storable
 from jqr.precision import AnyArray, is_traced, namespace
-from jqr.terms.base import Basis, Rows, Term
+from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Labels, Numbers
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PSpline(Term):
@@ -25,6 +27,7 @@ class PSpline(Term):
         return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Varying(Term):
@@ -48,6 +51,7 @@ class Varying(Term):
         return 1
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ByLevel(Term):
@@ -62,6 +66,7 @@ class ByLevel(Term):
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
         (values, vectors), count = self.margin.spectrum(), len(self.variables[1].labels)
+        check_size(self.name, count * self.margin.size)
         xp, own = namespace(rows, weight), Rows(rows.index % self.margin.size, rows.value)
         transform = xp.kron(np.eye(count), _with_constant(vectors, own, weight))
         # The intercept stands for the first level's constant.

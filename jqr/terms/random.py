@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqr.archive import storable
 from jqr.precision import AnyArray, namespace
 from jqr.terms.base import Basis, Rows, Term
 from jqr.terms.variables import Labels, Numbers
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Random(Term):

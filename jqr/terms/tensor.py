@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqr.archive import storable
 from jqr.precision import AnyArray
-from jqr.terms.base import Basis, Rows, Term
+from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Numbers
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Tensor(Term):
@@ -19,7 +21,6 @@ class Tensor(Term):
 
     def rows(self) -> Rows:
         first, second = (m.rows(x) for m, x in zip(self.margins, self.variables, strict=True))
-        assert first.index is not None and second.index is not None
         index = first.index[:, :, None] * self.margins[1].size + second.index[:, None]
         value = first.value[:, :, None] * second.value[:, None]
         return Rows(index.reshape(len(index), -1), value.reshape(len(value), -1))
@@ -37,7 +38,7 @@ def tensor(
     k: int | tuple[int, int] = 8,
     degree: int | tuple[int, int] = 3,
     order: int | tuple[int, int] = 2,
-    cyclic: tuple[Any, Any] = (None, None),
+    cyclic: Any = None,
     name: str = "tensor",
 ) -> Term:
     """A smooth surface with mean zero, which includes both main effects; also for coordinates.
@@ -50,4 +51,5 @@ def tensor(
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"Each option of {name} must be one value or a pair.")
     first, second = map(Margin.read, variables, *pairs)
+    check_size(name, first.size * second.size)
     return Tensor(variables, name, (first, second))

@@ -1,14 +1,15 @@
 """Covariates: numbers in standard units, and labels as codes."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqr import checks
-from jqr.precision import AnyArray, Precision, is_traced, namespace, static
+from jqr.archive import storable
+from jqr.precision import STATIC, AnyArray, Precision, is_traced, namespace
 from jqr.scaling import Scale, scale_of
 
 Label = int | float | str
@@ -17,6 +18,7 @@ _DAY, _EPOCH = np.timedelta64(1, "D"), np.datetime64(0, "s")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.0*|\.\d*[1-9])?")
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Numbers:
@@ -25,8 +27,8 @@ class Numbers:
     values: AnyArray  # In standard units, with NaN where one is missing.
     scale: Scale
     ends: AnyArray | None  # The least and greatest value among the rows that have weight.
-    name: str = static()
-    dated: bool = static()
+    name: str = field(metadata=STATIC)
+    dated: bool = field(metadata=STATIC)
 
     @staticmethod
     def read(name: str, values: Any, *, matrix: bool = False, scaled: bool = True) -> "Numbers":
@@ -126,15 +128,16 @@ def in_order(labels: Any) -> tuple[Label, ...]:
     return tuple(sorted(set(labels) - {None}, key=lambda label: (isinstance(label, str), label)))
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Labels:
     """Each row's place among the labels, or MISSING, or UNSEEN."""
 
     codes: AnyArray
-    labels: tuple[Label, ...] = static()
-    name: str = static()
-    closed: bool = static()  # Whether a label that is not among them is an error.
+    labels: tuple[Label, ...] = field(metadata=STATIC)
+    name: str = field(metadata=STATIC)
+    closed: bool = field(metadata=STATIC)  # Whether a label that is not among them is an error.
 
     @staticmethod
     def read(name: str, values: Any, levels: Any = None, *, closed: bool = True) -> "Labels":

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from jqr.tables.files import read_sheet, replacing, write_table
+from jqr.archive import replacing
+from jqr.tables.files import read_sheet, write_table
 
 
 def read(tmp_path, text, decimal=None, spelling=None):
     path = tmp_path / "data [1].csv"
     path.write_bytes(text.encode())
-    sheet = read_sheet(path, ["x", "größe"])
-    return sheet.numbers_or_dates("x", decimal, spelling), sheet.numbers("größe", decimal)
+    sheet = read_sheet(path, ["x", "größe"], decimal, spelling)
+    return sheet.numbers("x", dates=True), sheet.numbers("größe")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_options_settle_doubts(tmp_path):
 
 def test_text_stays_text_and_a_failure_spares_the_old_file(tmp_path):
     path = tmp_path / "out.csv"
-    write_table(path, ["=x", "y"], [["@sum", -1.5], ["-3", np.nan]])
+    write_table(path, [("=x", np.array(["@sum", "-3"])), ("y", np.array([-1.5, np.nan]))])
     with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
         draft.write_text("half")
         raise KeyboardInterrupt

@@ -1,0 +1,171 @@
+"""`jqr fit`: an additive model from a file."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+import jqr
+from jqr import checks
+from jqr.cli import common
+from jqr.cli.common import Decimal, Loss, Names, Numbers, Output, Stream
+from jqr.tables import builders, reports
+from jqr.tables.files import read_sheet, write_table
+from jqr.tables.formula import Formula, parse
+from jqr.tables.sheet import folded
+
+_METHODS: dict[str, Any] = {
+    "penalized": jqr.Penalized,
+    "gibbs": jqr.Gibbs,
+    "boosting": jqr.Boosting,
+}
+
+
+def fit(
+    file: Stream,
+    formula: str,
+    /,
+    *,
+    tau: Numbers = (0.1, 0.5, 0.9),
+    loss: Loss = "quantile",
+    method: Literal["penalized", "gibbs", "boosting"] = "penalized",
+    save: Path | None = None,
+    output: Output = None,
+    effects: Path | None = None,
+    plot: Path | None = None,
+    interval: float | None = None,
+    neighbours: Names = (),
+    weights: str | None = None,
+    cluster: str | None = None,
+    criterion: str | None = None,
+    lambdas: Numbers = (),
+    smoothing: float | None = None,
+    draws: int | None = None,
+    warmup: int | None = None,
+    chains: int | None = None,
+    seed: int | None = None,
+    posterior: str | None = None,
+    steps: int | None = None,
+    rate: float | None = None,
+    df: float | None = None,
+    groups: str | None = None,
+    decimal: Decimal = None,
+    date_format: str | None = None,
+) -> None:
+    """Fit an additive model, and print a summary.
+
+    Example: jqr fit growth.csv "height ~ s(age) + sex" --tau 0.1 0.9 --save growth.jqr
+
+    Example: jqr fit rents.csv "rent ~ s(area) + mrf(district)" --neighbours edges.csv --plot a.png
+
+    Args:
+        file: A CSV, TSV or Parquet file, or - for standard input.
+        formula: The response, ~, and terms: columns, factor(x), a:b, log(x), s(x), s(x, by=u),
+            te(x1, x2), mrf(region), re(cluster). A name with spaces goes in backticks.
+        tau: The levels, each between 0 and 1.
+        loss: The kind of curve.
+        method: The engine.
+        save: Keep the model in this file, for jqr predict. It holds the rows of the fit.
+        output: Write the input with its fitted values to this table, or - for standard output.
+        effects: Write each term's effect on a grid to this table.
+        plot: Draw the effects in this file (.png, .pdf or .svg).
+        interval: Add confidence limits of this coverage to --output; the others have 0.95.
+        neighbours: For mrf, a table with two columns of neighbouring regions. With several
+            fields, write COLUMN=FILE for each.
+        weights: A column of row weights.
+        cluster: A column of labels, within which limits allow for dependence.
+        criterion: Penalized: calibrated, reml, gcv, loo or schall.
+        lambdas: Penalized: one for each penalty, in place of a criterion.
+        smoothing: Penalized: the width of the smoothed quantile loss; 0 for the exact one.
+        draws: Gibbs: those that each chain keeps.
+        warmup: Gibbs: those that it discards first.
+        chains: Gibbs: for each level.
+        seed: Gibbs: of the random numbers.
+        posterior: Gibbs: calibrated or plain.
+        steps: Boosting: in place of cross-validation.
+        rate: Boosting: the share of each step's fit that is added.
+        df: Boosting: each learner's degrees of freedom.
+        groups: Boosting: a column of labels whose rows share a fold.
+        decimal: The decimal mark, where the file leaves it in doubt.
+        date_format: How the dates are written, such as %d/%m/%Y, where that is in doubt.
+    """
+    levels, parsed = np.unique(checks.levels(tau)), parse(formula)
+    options: dict[str, dict[str, Any]] = {
+        "penalized": {"criterion": criterion, "lambdas": lambdas or None, "smoothing": smoothing},
+        "gibbs": {
+            "draws": draws,
+            "warmup": warmup,
+            "chains": chains,
+            "seed": seed,
+            "posterior": posterior,
+        },
+        "boosting": {"steps": steps, "rate": rate, "df": df, "groups": groups},
+    }
+    given = {
+        owner: {k: v for k, v in own.items() if v is not None} for owner, own in options.items()
+    }
+    for owner, own in given.items():
+        if own and owner != method:
+            raise ValueError(f"--{next(iter(own))} belongs to --method {owner}.")
+    engine, maps = _METHODS[method](**given[method]), _maps(parsed, neighbours)
+    common.check_interval(interval)
+    common.check_paths([file, *maps.values()], plot, save, output, effects)
+    names = [*parsed.columns(), *(name for name in (weights, cluster, groups) if name)]
+    sheet = read_sheet(file, names, decimal, date_format)
+    edges = {column: _edges(path) for column, path in maps.items()}
+    model = jqr.fit(
+        formula,
+        sheet,
+        levels,
+        loss=loss,
+        method=engine,
+        neighbours=edges,
+        weights=weights,
+        cluster=cluster,
+    )
+    if save is not None:
+        model.save(save)
+    common.say(model.summary(), output)
+    if output is not None:
+        write_table(output, [*sheet.items(), *common.curves(model, loss, None, interval)])
+    if effects is not None:
+        columns = reports.effects(model, interval or 0.95, False)
+        write_table(effects, [(name, np.array(values)) for name, values in columns.items()])
+    if plot is not None:
+        from jqr.plots.additive import draw_all
+
+        common.draw(plot, lambda figure: draw_all(figure, model, interval or 0.95, None))
+
+
+def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
+    fields = [
+        str(builders.checked(term[0])[1][0][0])
+        for term in formula.terms
+        if term[0].function == "mrf"
+    ]
+    if len(given) != len(fields):
+        raise ValueError(
+            f"--neighbours needs one file for each mrf() of the formula, which has {len(fields)}."
+        )
+    named = {
+        folded(column): Path(path) for column, _, path in (item.partition("=") for item in given)
+    }
+    if all(folded(field) in named for field in fields):
+        return {field: named[folded(field)] for field in fields}
+    if len(fields) > 1:
+        raise ValueError(f"Write --neighbours COLUMN=FILE for each of {checks.listing(fields)}.")
+    return {fields[0]: Path(given[0])}
+
+
+def _edges(path: Path) -> np.ndarray:
+    sheet = read_sheet(path, [])
+    if len(sheet.header) != 2:
+        raise ValueError(
+            f"{path} must have two columns of regions, with a pair of neighbours in each row."
+        )
+    edges = np.stack([sheet.column(place).astype(object) for place in (0, 1)], 1)
+    # Without a header, the first row is an edge like the others.
+    headless = set(sheet.header) & set(edges.ravel()) or all(
+        cell.isdigit() for cell in sheet.header
+    )
+    return np.vstack([np.array([sheet.header], object), edges]) if headless else edges

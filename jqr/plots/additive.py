@@ -1,0 +1,176 @@
+"""Figures of a model's effects: curves, surfaces, maps and labelled points."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import CenteredNorm
+from matplotlib.figure import Figure
+
+from jqr import checks
+from jqr.plots import style
+from jqr.tables.model import Model
+from jqr.tables.reports import labels_of
+from jqr.terms.linear import Linear
+from jqr.terms.mrf import Field
+from jqr.terms.variables import canonical
+
+MOST_PANELS = 48
+_MOST_TICKS = 25
+_DASHES = ("-", "--", ":", "-.")
+
+
+class _Panel:
+    """One term's effect, with a row for each level."""
+
+    def __init__(self, model: Model, place: int, coverage: float | None, polygons: Any) -> None:
+        self.term, self.tau = model.fit.terms[place], np.ravel(model.tau)
+        self.polygons = polygons if isinstance(self.term, Field) else None
+        parts = model.parsed.terms[place]
+        self.names = [
+            style.plain(part) for part in (parts[0].arguments()[0] if parts[0].function else parts)
+        ]
+        self.numeric = (
+            0
+            if isinstance(self.term, Linear)
+            else sum(a.dtype != object for a in self.term.grid()[1])
+        )
+        self.sheets = (
+            self.numeric == 2 or self.polygons is not None
+        )  # Each level needs its own axes.
+        self.grid, values, half = model.fit.effect(
+            place, coverage=None if self.sheets else coverage, cluster=model.cluster
+        )
+        self.values = values.reshape(len(self.tau), -1)
+        self.half = None if half is None else half.reshape(self.values.shape)
+
+    def draw(self, ax: Axes, level: int) -> None:
+        ax = style.axes(ax)
+        if self.sheets:
+            shading = (self._surface if self.polygons is None else self._map)(
+                ax, self.values[level]
+            )
+            ax.figure.colorbar(shading, ax=ax, label="effect", shrink=0.8)
+            ax.set_title(f"{style.plain(self.term.name)}, τ = {self.tau[level]:g}")
+            return
+        ax.axhline(0, color="0.8", linewidth=0.8)
+        for rank, (member, colour) in enumerate(
+            zip(np.argsort(self.tau), style.colours(len(self.tau)), strict=True)
+        ):
+            (self._curves if self.numeric else self._points)(ax, member, rank, colour)
+        ax.set(
+            title=style.plain(self.term.name),
+            ylabel="slope" if isinstance(self.term, Linear) else "effect",
+        )
+        style.legend(ax)
+
+    def _curves(self, ax: Axes, member: int, rank: int, colour: Any) -> None:
+        labels = np.array(labels_of(self.grid))
+        kinds = list(dict.fromkeys(labels))
+        for at, label in enumerate(kinds):
+            own, name = (
+                labels == label,
+                f"τ = {self.tau[member]:g}" + f", {style.plain(label)}" * bool(label),
+            )
+            shade = style.colours(len(kinds))[at] if len(self.tau) == 1 else colour
+            x, y = self.grid[0][own], self.values[member, own]
+            ax.plot(x, y, _DASHES[at % len(_DASHES)], color=shade, label=name)
+            if self.half is not None:
+                ax.fill_between(
+                    x,
+                    y - self.half[member, own],
+                    y + self.half[member, own],
+                    color=shade,
+                    alpha=0.18,
+                    linewidth=0,
+                )
+        ax.set_xlabel(self.names[0])
+
+    def _points(self, ax: Axes, member: int, rank: int, colour: Any) -> None:
+        labels = labels_of(self.grid)
+        few = len(labels) <= _MOST_TICKS
+        order = np.arange(len(labels)) if few else np.argsort(self.values.mean(0))
+        x = np.arange(len(labels)) + 0.5 * ((rank + 0.5) / len(self.tau) - 0.5)
+        half = self.half[member] if few and self.half is not None else None
+        ax.errorbar(
+            x,
+            self.values[member, order],
+            half,
+            fmt="o",
+            markersize=5 if few else 2,
+            color=colour,
+            label=f"τ = {self.tau[member]:g}",
+        )
+        if few:
+            ax.set_xticks(
+                range(len(labels)), list(map(style.plain, labels)), rotation=90 * (len(labels) > 6)
+            )
+            ax.set_xlim(-0.7, len(labels) - 0.3)
+        else:
+            ax.set_xlabel(f"{self.names[0]}, in order of effect")
+
+    def _norm(self) -> CenteredNorm:
+        return CenteredNorm(0, abs(self.values).max() or 1)
+
+    def _surface(self, ax: Axes, values: np.ndarray) -> Any:
+        x1, x2, z = (part.reshape(math.isqrt(len(values)), -1) for part in (*self.grid, values))
+        ax.set(xlabel=self.names[0], ylabel=self.names[1])
+        return ax.contourf(x1, x2, z, 14, cmap=style.DIVERGING, norm=self._norm())
+
+    def _map(self, ax: Axes, values: np.ndarray) -> Any:
+        if not isinstance(self.polygons, Mapping):
+            raise ValueError("polygons must map each region to its outline.")
+        effects, outlines, shades = dict(zip(self.grid[0], values, strict=True)), [], []
+        for region, shape in self.polygons.items():
+            rings = [shape] if np.ndim(shape[0]) == 1 else list(shape)
+            outlines += rings
+            shades += [effects.get(canonical(region), np.nan)] * len(rings)
+        regions = PolyCollection(
+            outlines,
+            array=shades,
+            cmap=style.DIVERGING,
+            norm=self._norm(),
+            edgecolors="0.4",
+            linewidths=0.2,
+        )
+        ax.add_collection(regions)
+        ax.set(aspect="equal")
+        ax.autoscale()
+        ax.set_axis_off()
+        return regions
+
+
+def draw_all(figure: Figure, model: Model, coverage: float | None, polygons: Any) -> Figure:
+    if not 0 < len(model.terms) <= MOST_PANELS:
+        raise ValueError(
+            f"A figure shows 1 to {MOST_PANELS} terms, and the model has {len(model.terms)}."
+        )
+    panels = [_Panel(model, place, coverage, polygons) for place in range(len(model.terms))]
+    views = [
+        (panel, level) for panel in panels for level in range(len(panel.tau) if panel.sheets else 1)
+    ]
+    for ax, (panel, level) in zip(style.panels(figure, len(views)), views, strict=True):
+        panel.draw(ax, level)
+    return figure
+
+
+def plot_model(
+    model: Model, term: str | None, ax: Axes | None, coverage: float | None, polygons: Any
+) -> Any:
+    if term is None and ax is None:
+        from matplotlib import pyplot
+
+        return draw_all(pyplot.figure(layout="constrained"), model, coverage, polygons)
+    term = model.terms[0] if term is None and len(model.terms) == 1 else term
+    checks.one_of("term", term, model.terms)
+    panel, ax = _Panel(model, model.terms.index(str(term)), coverage, polygons), style.axes(ax)
+    if not panel.sheets or len(panel.tau) == 1:
+        panel.draw(ax, 0)
+        return ax
+    ax.set_axis_off()
+    for level in range(len(panel.tau)):
+        panel.draw(ax.inset_axes((level / len(panel.tau), 0, 0.75 / len(panel.tau), 1)), level)
+    return ax

@@ -1,0 +1,152 @@
+"""From the terms of a formula, and a sheet, to the terms of a model."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqr import checks, terms
+from jqr.tables.formula import FUNCTIONS, Formula, Part
+from jqr.tables.sheet import Sheet
+from jqr.terms.linear import crossed
+from jqr.terms.variables import Labels, distinct, in_order
+
+
+class Kind(NamedTuple):
+    """A function of the formula that makes a term."""
+
+    build: Callable[..., terms.Term]
+    covariates: tuple[str, ...]  # What each positional argument holds.
+    by: str | None = None  # What `by=` may hold.
+    options: tuple[str, ...] = ()  # Those that are numbers.
+
+
+def _tensor(*covariates: Any, cyclic: Any = 0, **options: Any) -> terms.Term:
+    periods = cyclic if isinstance(cyclic, tuple) else (cyclic, cyclic)
+    return terms.tensor(*covariates, cyclic=tuple(period or None for period in periods), **options)
+
+
+TERMS = {
+    "s": Kind(terms.pspline, ("numbers",), "either", ("k", "degree", "order", "cyclic", "knots")),
+    "te": Kind(_tensor, ("numbers", "numbers"), None, ("k", "degree", "order", "cyclic")),
+    "mrf": Kind(terms.mrf, ("labels",)),
+    "re": Kind(terms.random, ("labels",), "numbers"),
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Computes covariates. `kinds` remembers which plain columns held labels in the fit."""
+
+    sheet: Sheet
+    kinds: dict[str, bool]
+
+    def is_factor(self, part: Part) -> bool:
+        if part.column is not None and part.column not in self.kinds:
+            self.kinds[part.column] = self.sheet.holds_labels(part.column)
+        return part.function == "factor" or self.kinds.get(part.column or "", False)
+
+    def _label_column(self, part: Part) -> str:
+        given, named = part.arguments() if part.function == "factor" else ([part], {})
+        if len(given) != 1 or named or given[0].column is None:
+            raise ValueError(f"In the formula, {part} must name one column of labels.")
+        return given[0].column
+
+    def read(self, part: Part, holds: str) -> np.ndarray:
+        if holds == "labels" or (holds == "either" and self.is_factor(part)):
+            return self.sheet.labels(self._label_column(part))
+        if part.column is not None:
+            hint = f" If it holds labels, write factor({part})." * (holds == "either")
+            return self.sheet.numbers(part.column, dates=True, hint=hint)
+        if part.function not in (None, *FUNCTIONS):
+            known = ", ".join([*TERMS, "factor", *FUNCTIONS])
+            raise ValueError(
+                f"The formula cannot use {part} there. Its functions are {known}; to multiply a "
+                "smooth term, use by=."
+            )
+        values = part.evaluate(self.sheet.numbers)
+        if np.shape(values) != (self.sheet.length,):
+            raise ValueError(f"In the formula, {part} must use a column.")
+        return values
+
+    def levels(self, part: Part, values: np.ndarray) -> Any:
+        return self.sheet.levels(self._label_column(part)) or in_order(
+            distinct(str(part), values)[0]
+        )
+
+    def covariates(self, term: tuple[Part, ...]) -> list[np.ndarray]:
+        """In the order of the variables of the model's term."""
+        if len(term) == 1 and term[0].function in TERMS:
+            kind, (given, named) = checked(term[0])
+            by = [self.read(named["by"], str(kind.by))] if "by" in named else []
+            return [*map(self.read, given, kind.covariates), *by]
+        factors = [self.read(part, "labels") for part in term if self.is_factor(part)]
+        numbers: list[Any] = [
+            self.read(part, "either") for part in term if not self.is_factor(part)
+        ]
+        if len(term) > 1:
+            numbers = (
+                [math.prod(checks.numbers(":".join(map(str, term)), v) for v in numbers)]
+                if numbers
+                else []
+            )
+        return factors + numbers
+
+
+def checked(call: Part) -> tuple[Kind, tuple[list[Part], dict[str, Part]]]:
+    kind, (given, named) = TERMS[str(call.function)], call.arguments()
+    allowed = (*kind.options, *["by"] * bool(kind.by))
+    if len(given) != len(kind.covariates) or set(named) - set(allowed):
+        raise ValueError(
+            f"In {call}, {call.function}() takes {checks.count(len(kind.covariates), 'column')}, "
+            f"and {'these options: ' + ', '.join(allowed) if allowed else 'no options'}."
+        )
+    return kind, (given, named)
+
+
+def _special(
+    call: Part, covariates: list[np.ndarray], reader: Reader, neighbours: Mapping[str, Any]
+) -> terms.Term:
+    kind, (given, named) = checked(call)
+    options = {name: value.constant() for name, value in named.items() if name != "by"}
+    shown = [*map(str, given), *([f"by={named['by']}"] if "by" in named else [])]
+    if "by" in named:
+        options["by"] = covariates[-1]
+        if kind.by == "either" and reader.is_factor(named["by"]):
+            options["levels"] = reader.levels(named["by"], covariates[-1])
+    if kind.build is terms.mrf:
+        if str(given[0]) not in neighbours:
+            raise ValueError(f'{call} needs a map: pass neighbours={{"{given[0]}": edges}}.')
+        options["neighbours"] = neighbours[str(given[0])]
+    return kind.build(
+        *covariates[: len(given)], name=f"{call.function}({', '.join(shown)})", **options
+    )
+
+
+def _parametric(
+    term: tuple[Part, ...], covariates: list[np.ndarray], reader: Reader, formula: Formula
+) -> terms.Term:
+    """A factor has a reference level if the model also has the term without that factor."""
+    name, parts = ":".join(map(str, term)), [part for part in term if reader.is_factor(part)]
+    if not parts:
+        return terms.linear(covariates[0], name=name)
+    present = [set(), *(set(map(str, other)) for other in formula.terms)]
+    contrasts = [set(map(str, term)) - {str(part)} in present for part in parts]
+    factors = [
+        Labels.read(str(p), values, reader.levels(p, values))
+        for p, values in zip(parts, covariates, strict=False)
+    ]
+    return crossed(
+        factors, contrasts, covariates[-1] if len(covariates) > len(parts) else None, name
+    )
+
+
+def build(formula: Formula, reader: Reader, neighbours: Mapping[str, Any]) -> list[terms.Term]:
+    return [
+        _special(term[0], reader.covariates(term), reader, neighbours)
+        if len(term) == 1 and term[0].function in TERMS
+        else _parametric(term, reader.covariates(term), reader, formula)
+        for term in formula.terms
+    ]

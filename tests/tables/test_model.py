@@ -1,0 +1,132 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from matplotlib.figure import Figure
+from models import RING, table
+
+import jqr
+
+DATA = pd.DataFrame(table())
+DATA["g"], DATA["h"] = np.array(["b", "$a^$", "c"])[DATA.cluster % 3], DATA.region > 4
+DATA["day"] = np.datetime64("2020-01-01") + np.arange(300).astype("m8[D]")
+FORMULA = "y ~ s(x, k=8) + g + u + s(day, k=5, by=h) + te(x, u, k=4) + mrf(region) + re(cluster)"
+
+
+def fit(formula, data=DATA, **options):
+    return jqr.fit(
+        formula, data, [0.2, 0.8], loss="expectile", neighbours={"region": RING}, **options
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit(FORMULA)
+
+
+def test_every_kind_of_table_gives_one_fit_and_its_predictions(model):
+    columns = {name: DATA[name].to_numpy() for name in DATA}
+    for data in columns, pl.DataFrame(columns), DATA.astype({"region": str, "cluster": float}):
+        np.testing.assert_array_equal(fit(FORMULA, data).fitted, model.fitted)
+        np.testing.assert_allclose(model.predict(data, rearrange=False), model.fitted, atol=1e-12)
+    for rows in (DATA.index == 7), (DATA.g == "c").to_numpy():
+        new = DATA[rows].drop(columns="y").assign(extra="text")
+        np.testing.assert_allclose(model.predict(new), model.predict()[:, rows], atol=1e-12)
+        np.testing.assert_allclose(model.interval(new), np.array(model.interval())[..., rows])
+    np.testing.assert_allclose(model.score(DATA), model.score())
+
+
+def test_unseen_labels(model):
+    for column in "g", "region":
+        with pytest.raises(ValueError, match=f"{column}.* holds 'mars'"):
+            model.predict(DATA[:1].assign(**{column: "mars"}))
+    own = model.effects().query("term == 're(cluster)' and level == '0'").effect
+    known, unseen = (model.predict(DATA[:1].assign(cluster=c), rearrange=False) for c in (0, "new"))
+    np.testing.assert_allclose((known - unseen)[:, 0], own)
+
+
+def test_missing_values_are_dropped_once_and_rows_stay_aligned():
+    holed = DATA.astype({"x": "Float64"})
+    holed.loc[0, "y"], holed.loc[1, "x"], holed.loc[2, "g"] = np.nan, pd.NA, None
+    with pytest.warns(jqr.FitWarning, match="Dropped 3 rows") as caught:
+        found = fit("y ~ x + g", holed)
+    assert len(caught) == 1 and np.flatnonzero(np.isnan(found.fitted[0])).tolist() == [1, 2]
+    np.testing.assert_allclose(found.fitted[:, 3:], fit("y ~ x + g", DATA[3:]).fitted)
+
+
+@pytest.mark.parametrize(
+    ("formula", "columns"),
+    [
+        ("y ~ 1", []),
+        ("y ~ x + I(2 * x) + I(0 * x + 3)", [DATA.x]),
+        ("y ~ log(x) * h + I(u^2)", [np.log(DATA.x), DATA.h, np.log(DATA.x) * DATA.h, DATA.u**2]),
+        ("y ~ g * h", [(DATA.g == g) & (DATA.h == h) for g in set(DATA.g) for h in (0, 1)]),
+        ("y ~ x:factor(h)", [DATA.x * DATA.h, DATA.x]),
+    ],
+)
+def test_parametric_terms_are_least_squares(formula, columns):
+    design, model = (
+        np.column_stack([np.ones(300), *columns]),
+        jqr.fit(formula, DATA, loss="expectile"),
+    )
+    np.testing.assert_allclose(
+        model.predict(DATA), design @ np.linalg.lstsq(design, DATA.y)[0], atol=1e-9
+    )
+    np.testing.assert_allclose(model.edf.sum() + 1, np.linalg.matrix_rank(design))
+
+
+@pytest.mark.parametrize("loss", ["quantile", "expectile"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        DATA[:15],
+        DATA.assign(x=DATA.cluster % 3),
+        DATA.assign(x=DATA.x * (DATA.u > 1.5)),
+        DATA.assign(x=1),
+    ],
+)
+def test_thin_data_fit(data, loss):
+    model = jqr.fit("y ~ x + s(x)", data, [0.1, 0.9], loss=loss)
+    assert model.converged.all() and (abs(model.fitted) < 1.5 * abs(data.y).max()).all()
+    np.testing.assert_allclose(
+        model.fitted, jqr.fit("y ~ s(x)", data, [0.1, 0.9], loss=loss).fitted, atol=1e-4
+    )
+
+
+def test_effects_sum_to_the_fit():
+    model = fit("y ~ s(x) + mrf(region)")
+    curve, field = (
+        model.effects().query(f"term == '{name}' and tau == 0.2") for name in model.terms
+    )
+    expected = model.coefficients[0, 0] + curve.effect + field.effect.iloc[3]
+    np.testing.assert_allclose(
+        model.predict({"x": curve.x, "region": [3] * 100}, rearrange=False)[0], expected
+    )
+    assert (curve.lower < curve.effect).all() and (field.upper - field.effect).between(0.1, 1).all()
+
+
+def test_check_finds_a_missing_curve():
+    straight, bent = (
+        jqr.fit(formula, DATA, 0.3).check("x", bins=5) for formula in ("y ~ x", "y ~ s(x)")
+    )
+    assert (
+        straight.rows.tolist() == [60] * 5 and abs(straight.z).max() > 3.5 > 2 > abs(bent.z).max()
+    )
+    assert jqr.fit("y ~ x", DATA, 0.3).check("g", DATA).bin.tolist() == ["$a^$", "b", "c"]
+
+
+def test_summary_and_plots(model):
+    assert all(word in model.summary() for word in [*model.terms, "g c", "300 rows"])
+    squares = {r: np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) + np.array([r, 0]) for r in range(12)}
+    figure = model.plot(polygons=squares)
+    figure.canvas.draw()  # A label read as mathematics would fail here.
+    assert sum(bool(ax.get_title()) for ax in figure.axes) == 9
+    ax = Figure().add_subplot()
+    assert model.plot("s(x)", ax) is ax and len(ax.collections) == 2
+
+
+def test_a_stray_word_among_numbers_is_an_error():
+    with pytest.raises(
+        ValueError, match=r"column 'x', row 5: 'unknown' is not a number.*factor\(x\)"
+    ):
+        fit("y ~ x", DATA.assign(x=DATA.x.astype(object).mask(DATA.index == 5, "unknown")))
