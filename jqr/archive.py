@@ -94,7 +94,7 @@ def write(path: str | os.PathLike[str], value: Any) -> None:
     document = json.dumps({"format": "jqr", "version": VERSION, "content": _encode(value, arrays)})
     with replacing(Path(path)) as draft:
         with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez_compressed(file, allow_pickle=False, **arrays)
         with zipfile.ZipFile(draft, "a") as container:
             container.writestr("model.json", document)
 

@@ -14,7 +14,8 @@ import jqr
 KEPT = Path(__file__).parent / "saved"
 DATA = table(60) | {"g": np.array(["a", "b"] * 30)}
 NEW = {name: values[:7] for name, values in DATA.items()}
-FORMULA = "y ~ s(x, k=5) + g + u + s(x, k=4, by=u) + s(u, k=4, by=g) + te(x, u, k=4) + mrf(region) + re(cluster)"
+FORMULA = "y ~ s(x, k=5) + g + u + s(x, k=4, by=u) + s(u, k=4, by=g)"
+FORMULA += " + te(x, u, k=4) + mrf(region) + re(cluster)"
 DAYS = np.datetime64("2020-01-01") + (900 * DATA["x"]).astype("m8[D]")
 
 

@@ -24,9 +24,8 @@ def differentiable(problem: Problem, member: Member, solution: Solution, loss: L
     lambdas = solution.lambdas if member.lambdas is None else member.lambdas
     width = solution.width if member.width is None else member.width
     curvature = loss.curvature(problem.y - problem.design.times(solution.theta), member.tau, width)
-    return implicit.attach(
-        problem, solution, lambdas, lambda r: loss.slope(r, member.tau, width), curvature
-    )
+    inputs = problem, lambdas, (member.tau, width)
+    return implicit.attach(loss.slope, inputs, (solution.theta, solution.dropped, curvature))
 
 
 @partial(jax.jit, static_argnames=("loss", "criterion"))
@@ -46,6 +45,9 @@ def score(problem: Problem, member: Member, *, loss: Loss, criterion: str) -> Ar
         volume = normal.log_determinant(hessian) - penalty.log_determinant(lambdas)
         volume -= solution.dropped.sum().astype(y.dtype) * jnp.log(normal.HELD)
         free = (penalty.free & ~solution.dropped).sum().astype(y.dtype)
+        volume -= free * jnp.log(
+            weight.sum() / (weight > 0).sum().astype(y.dtype)
+        )  # Weights are relative.
         return jnp.log(spent) + volume / jnp.maximum(2 * problem.rows / loss.power - free, 1)
     inverse = Factor.of(hessian).inverse()
     if criterion == "gcv":

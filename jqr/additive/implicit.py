@@ -1,43 +1,47 @@
 """Derivatives of a fit, from its optimality conditions."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax import Array, lax
 
 from jqr.additive import normal
 from jqr.additive.design import Problem
-from jqr.additive.engine import Solution
 from jqr.additive.normal import Factor
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attach(
-    problem: Problem,
-    solution: Solution,
-    lambdas: Array,
-    slope: Callable[[Array], Array],
-    curvature: Array,
+    slope: Callable[..., Array],
+    inputs: tuple[Problem, Array, tuple[Any, ...]],
+    solved: tuple[Array, Array, Array],
 ) -> Array:
-    """The solution's theta, with derivatives in the problem, the lambdas and all that `slope` uses.
+    """A solved theta, with first and second derivatives in the `inputs`.
 
-    `slope` takes residuals to the loss's slope, and `curvature` is its derivative at the solution.
+    Those are the problem, the lambdas, and the arguments after the residual of `slope`, the loss's.
+    `solved` holds theta, its dropped coordinates, and the loss's curvature in each row.
     """
-    design, penalty, y, weight = problem
+    return solved[0]
 
-    def conditions(theta: Array) -> Array:
-        theta = jnp.where(solution.dropped, 0, theta)
-        score = design.collect(weight * slope(y - design.times(theta)))
-        return jnp.where(solution.dropped, 0, 2 * penalty.times(lambdas, theta) - score)
 
-    def solve_linearised(apply: Callable[[Array], Array], target: Array) -> Array:
-        fixed, rows, own = lax.stop_gradient((problem, weight * curvature, lambdas))
-        matrix = normal.gram(fixed.design, rows)
-        factor = Factor.of(normal.hessian(matrix, fixed.penalty, own, solution.dropped))
+@attach.defjvp
+def _attach_jvp(slope: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (problem, lambdas, _), (theta, dropped, curvature) = lax.stop_gradient(primals)
+    gram = normal.gram(problem.design, problem.weight * curvature)
+    factor = Factor.of(normal.hessian(gram, problem.penalty, lambdas, dropped))
 
-        def refined(apply: Callable[[Array], Array], target: Array) -> Array:
-            first = factor.solve(target)
-            return first + factor.solve(target - apply(first))
+    # Each Newton step from the solution has length zero, and makes one more order of derivative
+    # exact. A rule that called itself would be simpler, but JAX drops such rules inside a scan.
+    def follow(inputs: tuple[Problem, Array, tuple[Any, ...]]) -> Array:
+        (design, penalty, y, weight), lambdas, arguments = inputs
 
-        return lax.custom_linear_solve(apply, target, refined, symmetric=True)
+        def step(theta: Array, _: None) -> tuple[Array, None]:
+            score = design.collect(weight * slope(y - design.times(theta), *arguments))
+            score -= 2 * penalty.times(lambdas, theta)
+            return theta + factor.solve(score - lax.stop_gradient(score)), None
 
-    return lax.custom_root(conditions, solution.theta, lambda _, found: found, solve_linearised)
+        return lax.scan(step, theta, length=2)[0]
+
+    return jax.jvp(follow, primals[:1], tangents[:1])

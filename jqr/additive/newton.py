@@ -34,7 +34,8 @@ def spread(problem: Problem) -> tuple[Array, Array]:
     near = 1 / (abs(y - problem.mean(y)) + scale + jnp.finfo(y.dtype).tiny ** 0.5)
     centre = problem.mean(y * near) / problem.mean(near)
     scale = problem.mean(jnp.sqrt(abs(y - centre))) ** 2
-    return centre, jnp.where(scale > 8 * jnp.finfo(y.dtype).eps * abs(centre), scale, 1)
+    eps = jnp.finfo(y.dtype).eps
+    return centre, jnp.where(scale > 8 * eps * abs(centre), scale, eps**0.5)
 
 
 def _line_search(

@@ -120,12 +120,13 @@ def _exact(problem: Problem, member: tuple[Array, Array], *, derivatives: bool) 
     if not derivatives:
         return found
     solved = lax.stop_gradient(problem.y - problem.design.times(found.theta))
+    arguments = tau - lax.stop_gradient(tau) + certificate.multipliers, stiffness, solved
+    inputs = problem, lambdas, arguments
+    return found._replace(
+        theta=implicit.attach(_held, inputs, (found.theta, found.dropped, stiffness))
+    )
 
-    def slope(residual: Array) -> Array:
-        return (
-            certificate.multipliers
-            + (tau - lax.stop_gradient(tau))
-            + stiffness * (residual - solved)
-        )
 
-    return found._replace(theta=implicit.attach(problem, found, lambdas, slope, stiffness))
+def _held(residual: Array, multipliers: Array, stiffness: Array, solved: Array) -> Array:
+    """The check loss's slope near a solution, where stiff springs hold the fit to its rows."""
+    return multipliers + stiffness * (residual - solved)

@@ -64,8 +64,11 @@ class Margin:
         place = (values - low) / xp.where(high > low, high - low, 1) * (self.size - self.degree)
         return _evaluate(place, steps[: self.size + self.degree + 1], degree=self.degree)
 
-    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        return _spectrum(self.size, self.order, self.period is not None)
+    def spectrum(self, x: Numbers) -> tuple[np.ndarray, AnyArray]:
+        """If x does not vary, only the constant is left: the rest would fit rounding errors."""
+        assert x.ends is not None
+        values, vectors = _spectrum(self.size, self.order, self.period is not None)
+        return values, vectors * ((x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0))[None]
 
 
 @portable
@@ -100,7 +103,7 @@ def _spectrum(size: int, order: int, cyclic: bool) -> tuple[np.ndarray, np.ndarr
     return values, np.hstack([powers, vectors[: size - free][::-1].T])
 
 
-def centred(vectors: np.ndarray, rows: Rows, weight: AnyArray) -> AnyArray:
+def centred(vectors: AnyArray, rows: Rows, weight: AnyArray) -> AnyArray:
     """Shift each column so that its curve has mean zero. B-splines sum to one, so this is exact."""
     mean = rows.mean(weight, len(vectors))
     return vectors - (mean[:, None] * vectors).sum(0, keepdims=True)

@@ -23,7 +23,7 @@ class PSpline(Term):
         return self.margin.rows(self.variables[0])
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        values, vectors = self.margin.spectrum()
+        values, vectors = self.margin.spectrum(self.variables[0])
         return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
 
 
@@ -41,7 +41,7 @@ class Varying(Term):
         return Rows(index, value * by.filled()[:, None])
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        values, vectors = self.margin.spectrum()
+        values, vectors = self.margin.spectrum(self.variables[0])
         return Basis(
             values[None], _with_constant(vectors, self.margin.rows(self.variables[0]), weight)
         )
@@ -65,7 +65,10 @@ class ByLevel(Term):
         return Rows(index + self.margin.size * level.filled()[:, None], value)
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        (values, vectors), count = self.margin.spectrum(), len(self.variables[1].labels)
+        (values, vectors), count = (
+            self.margin.spectrum(self.variables[0]),
+            len(self.variables[1].labels),
+        )
         check_size(self.name, count * self.margin.size)
         xp, own = namespace(rows, weight), Rows(rows.index % self.margin.size, rows.value)
         transform = xp.kron(np.eye(count), _with_constant(vectors, own, weight))
@@ -73,7 +76,7 @@ class ByLevel(Term):
         return Basis(np.kron(np.eye(count), values)[:, 1:], transform[:, 1:])
 
 
-def _with_constant(vectors: np.ndarray, rows: Rows, weight: AnyArray) -> AnyArray:
+def _with_constant(vectors: AnyArray, rows: Rows, weight: AnyArray) -> AnyArray:
     return namespace(rows, weight).hstack([vectors[:, :1], centred(vectors[:, 1:], rows, weight)])
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jqr.archive import storable
-from jqr.precision import AnyArray
+from jqr.precision import AnyArray, namespace
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Numbers
@@ -26,9 +26,11 @@ class Tensor(Term):
         return Rows(index.reshape(len(index), -1), value.reshape(len(value), -1))
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        values, vectors = zip(*(margin.spectrum() for margin in self.margins), strict=True)
+        values, vectors = zip(*map(Margin.spectrum, self.margins, self.variables), strict=True)
         diagonals = np.reshape(np.meshgrid(*values, indexing="ij"), (2, -1))
-        return Basis(diagonals[:, 1:], centred(np.kron(*vectors)[:, 1:], rows, weight))
+        return Basis(
+            diagonals[:, 1:], centred(namespace(vectors).kron(*vectors)[:, 1:], rows, weight)
+        )
 
 
 def tensor(

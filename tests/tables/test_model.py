@@ -26,6 +26,7 @@ def model():
 
 def test_every_kind_of_table_gives_one_fit_and_its_predictions(model):
     columns = {name: DATA[name].to_numpy() for name in DATA}
+    columns["day"] = columns["day"].astype("M8[D]")
     for data in columns, pl.DataFrame(columns), DATA.astype({"region": str, "cluster": float}):
         np.testing.assert_array_equal(fit(FORMULA, data).fitted, model.fitted)
         np.testing.assert_allclose(model.predict(data, rearrange=False), model.fitted, atol=1e-12)
