@@ -27,12 +27,24 @@ def models(size):
         yield name, scenario(size, *name)
 
 
-def risks(model, x, y):
+def risks(model, x, y, levels=LEVELS):
     """The excess risks of the default, CV and Yu-Jones, as (methods, levels)."""
     at = x[:400]  # The rows are in random order.
-    chosen = [jqr.select_bandwidth(x, y, LEVELS, criterion=c).bandwidth for c in ("cv", "yu-jones")]
-    fits = [jqr.local_quantile(x, y, LEVELS, h, at=at).fitted for h in (None, *chosen)]
-    return [[model.excess_risk(at, *pair) for pair in zip(f, LEVELS, strict=True)] for f in fits]
+    cv = jqr.select_bandwidth(x, y, levels, criterion="cv")
+    rule = jqr.select_bandwidth(
+        x, y, levels, criterion="yu-jones", bandwidths=cv.bandwidths[[0, -1]]
+    )
+    chosen = cv.bandwidth, rule.bandwidth
+    fits = [jqr.local_quantile(x, y, levels, h, at=at).fitted for h in (None, *chosen)]
+    return [[model.excess_risk(at, *pair) for pair in zip(f, levels, strict=True)] for f in fits]
+
+
+def confirmed(size, name, tau, seed):
+    """One case's risk over CV's. The worst of many noisy ratios is biased, so this is afresh."""
+    model = scenario(size, *name)
+    found = [risks(model, *model.sample([seed, 1, k]), [tau]) for k in range(5 * SAMPLES[size])]
+    ours, cv, _ = np.mean(found, 0)[:, 0]
+    return ours / cv, f"{', '.join(name[:3])}, {'clustered, ' * name[3]}{tau}"
 
 
 def covered(model, x, y):
@@ -66,9 +78,9 @@ def main():
             risk.append(np.mean([risks(model, *sample) for sample in samples], axis=0))
             cover += [covered(model, *sample) for sample in samples if size >= 400]
         ours, cv, rule = np.swapaxes(risk, 0, 1)
-        worst = np.unravel_index(np.argmax(ours / cv), ours.shape)
-        where = f"{names[worst[0]]} at {LEVELS[worst[1]]}"
-        ratios = geometric_mean(ours / cv), geometric_mean(ours / rule), (ours / cv).max()
+        doubtful = np.argwhere(ours / cv >= min(1.15, (ours / cv).max()))
+        worst, where = max(confirmed(size, names[a], LEVELS[b], options.seed) for a, b in doubtful)
+        ratios = geometric_mean(ours / cv), geometric_mean(ours / rule), (ours / cv).max(), worst
         accuracy.append([size, *(f"{ratio:.2f}" for ratio in ratios), where])
         if cover:
             for loss, (point, whole) in zip(
@@ -76,7 +88,10 @@ def main():
             ):
                 shares = [*point, point.mean(), whole.mean()]
                 coverage.append([size, loss, *(f"{share:.1%}" for share in shares)])
-    table(["n", "Risk / CV's", "Risk / Yu-Jones's", "Worst / CV's", "Worst case"], accuracy)
+    table(
+        ["n", "Risk / CV's", "Risk / Yu-Jones's", "Worst, screened", "Worst, afresh", "Its case"],
+        accuracy,
+    )
     table(["n", "Loss", *LEVELS, "Mean", "Simultaneous"], coverage)
 
 

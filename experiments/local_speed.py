@@ -6,15 +6,12 @@ gets the best of its three solvers, and is charged neither for building windows 
 """
 
 import argparse
-import resource
-import subprocess
-import sys
 import time
 import warnings
 from typing import NamedTuple
 
 import numpy as np
-from report import hardware, table, warm_seconds
+from report import fresh_process, hardware, peak_megabytes, table, warm_seconds
 
 import jqr
 from jqr.simulate import abberger
@@ -94,14 +91,6 @@ def peer_seconds(case, x, y, tau, bandwidths, at):
     return total
 
 
-def fresh_process(name, seed):
-    """Seconds and peak megabytes of a new process that imports jqr, compiles and sweeps."""
-    start = time.perf_counter()
-    command = [sys.executable, __file__, name, "--seed", str(seed), "--once"]
-    peak = float(subprocess.run(command, check=True, capture_output=True).stdout)
-    return time.perf_counter() - start, peak
-
-
 def beside_peer(name, seed, fresh):
     case = CASES[name]
     data = inputs(case, seed)
@@ -122,16 +111,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--once", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.once:
-        case = CASES[options.cases[0]]
+        case = CASES[options.once]
         run_jqr(case, *inputs(case, options.seed))
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        print(peak_megabytes())
         return
     # Before this process touches the device: on a GPU it would keep most of the memory.
-    fresh = {name: fresh_process(name, options.seed) for name in options.cases if name.isdigit()}
+    fresh = {name: fresh_process(name) for name in options.cases if name.isdigit()}
     print(hardware())
     table(
         ["Case", "jqr, s", "Peer, s", "Ratio", "New process, s", "Ratio", "Peak, MB"],

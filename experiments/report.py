@@ -1,6 +1,9 @@
 """What the studies share: timing, and tables in Markdown."""
 
 import os
+import resource
+import subprocess
+import sys
 import time
 
 import jax
@@ -22,6 +25,20 @@ def warm_seconds(function):
     function()
     once = seconds(function)
     return once if once > 3 else seconds(function, 3 if once > 0.5 else 7)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def fresh_process(case):
+    """Seconds and peak megabytes of this script run again with `--once case`.
+
+    Call it before this process touches the device: on a GPU it would keep most of the memory.
+    """
+    start = time.perf_counter()
+    printed = subprocess.check_output([sys.executable, *sys.argv, "--once", case])
+    return time.perf_counter() - start, float(printed.split()[-1])
 
 
 def geometric_mean(values):

@@ -14,6 +14,7 @@ from jqr.expectiles import distribution_expectile, expectile
 from jqr.local.fit import local_expectile, local_quantile
 from jqr.local.result import LocalFit
 from jqr.local.selection import Selection, bandwidth_score, select_bandwidth
+from jqr.parallel import for_each
 
 if TYPE_CHECKING:
     from jqr.tables.model import Model, fit, load
@@ -33,6 +34,7 @@ __all__ = [
     "distribution_expectile",
     "expectile",
     "fit",
+    "for_each",
     "load",
     "local_expectile",
     "local_quantile",

@@ -6,7 +6,6 @@ argument, stays in JAX, in the caller's dtype and under the caller's settings.
 """
 
 import functools
-import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -125,71 +124,6 @@ def compiled(function: F) -> F:
     return cast(F, call)
 
 
-def each(
-    function: Callable[..., Any],
-    shared: tuple[Any, ...],
-    members: Any,
-    *,
-    mesh: Any = None,
-    **fixed: Any,
-) -> Any:
-    """`function(*shared, member, **fixed)` for each member along the first axis, stacked.
-
-    The function is a jitted one. A CPU gains nothing from `vmap`, so there the members of NumPy
-    input run side by side on threads, and share one compilation whatever their number.
-    """
-    together = functools.partial(_together, function, tuple(fixed.items()), mesh)
-    if namespace(shared, members) is jnp:
-        return together(shared, members)
-    if mesh is not None or not on_cpu():
-        return run_jobs(together, [(shared, members)])[0]
-    count = len(jax.tree.leaves(members)[0])
-    jobs = [(*shared, jax.tree.map(operator.itemgetter(at), members)) for at in range(count)]
-    # Idle LAPACK threads spin, and would take the cores that XLA and the other members need.
-    with _lapack().limit(limits=max(1, workers() // max(count, 2)), user_api="blas"):
-        found = run_jobs(functools.partial(function, **fixed), jobs)
-    return jax.tree.map(lambda *parts: np.stack(parts), *found)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _together(function: Any, fixed: Any, mesh: Any, shared: tuple[Any, ...], members: Any) -> Any:
-    def own(shared: tuple[Any, ...], members: Any) -> Any:
-        call = functools.partial(function, *shared, **dict(fixed))
-        return jax.lax.map(call, members) if on_cpu() else jax.vmap(call)(members)
-
-    return own(shared, members) if mesh is None else spread(own, mesh, shared, members)
-
-
-@functools.cache
-def _lapack() -> Any:
-    import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-def spread(function: Callable[[Any, Any], Any], mesh: Any, shared: Any, members: Any) -> Any:
-    """`function(shared, members)`, with the members dealt out to the devices of a mesh.
-
-    Every device gets the whole result, so that every host can read it.
-    """
-    count, whole = len(jax.tree.leaves(members)[0]), jax.P()
-    mesh = jax.sharding.Mesh(mesh.devices.ravel(), "members")
-    # Dealt in turn, so that neighbours, which cost about the same, go to different devices.
-    order = np.arange(count + -count % mesh.size).reshape(-1, mesh.size).T.ravel()
-    members = jax.tree.map(
-        lambda values: jnp.asarray(values)[np.minimum(order, count - 1)], members
-    )
-
-    def own(shared: Any, members: Any) -> Any:
-        return jax.lax.all_gather(function(shared, members), "members", tiled=True)
-
-    run = jax.shard_map(
-        own, mesh=mesh, in_specs=(whole, jax.P("members")), out_specs=whole, check_vma=False
-    )
-    return jax.tree.map(lambda values: values[np.argsort(order)[:count]], run(shared, members))
-
-
 def progress(items: Any, label: str, total: int | None = None) -> Any:
     """The items, with a bar on a terminal's standard error once they have taken a while."""
     from tqdm.auto import tqdm
@@ -213,7 +147,9 @@ def workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
+def run_jobs(
+    function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], threads: int | None = None
+) -> list[Any]:
     """`function(*job)` for each job, in 64-bit mode. Long work shows a progress bar."""
     device = jax.config.values["jax_default_device"]
 
@@ -221,10 +157,10 @@ def run_jobs(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> l
         with jax.enable_x64(True), jax.default_device(device):
             return jax.device_get(function(*job))
 
-    pool = ThreadPoolExecutor(workers())
+    pool = ThreadPoolExecutor(threads or workers())
     try:
         results = pool.map(run, jobs)
-        if len(jobs) <= workers():
+        if len(jobs) <= (threads or workers()):
             return list(results)
         return list(progress(results, "Fitting", len(jobs)))
     finally:

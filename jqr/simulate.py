@@ -150,3 +150,58 @@ def scenario(n: int, curve: str, scale: str, errors: str, clustered: bool = Fals
         return rng.choice([0.1, 0.4, 0.52, 0.9], n) + 0.2 * (rng.beta(3, 3, n) - 0.5)
 
     return Model(design, CURVES[curve], SCALES[scale], ERRORS[errors])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Children in districts, after Kneib's analysis: y = location + scale error, error skewed."""
+
+    data: dict[str, np.ndarray]
+    edges: np.ndarray
+    polygons: dict[int, np.ndarray]
+    formula: str
+    location: np.ndarray
+    scale: np.ndarray
+    errors: Errors
+
+    def truth(self, tau: float, loss: str = "quantile") -> np.ndarray:
+        """The true quantile or expectile of each row."""
+        model = Model(
+            lambda _: self.location, lambda _: self.location, lambda _: self.scale, self.errors
+        )
+        return getattr(model, loss)(self.location, tau)
+
+
+def survey(seed: Any, n: int = 24_316) -> Survey:
+    """21 covariates, of which 5 are smooth and 6 have no effect, and a map of 440 districts."""
+    rng, cell = np.random.default_rng(seed), np.arange(440).reshape(20, 22)
+    pairs = (cell[1:], cell[:-1]), (cell[:, 1:], cell[:, :-1])
+    edges = np.concatenate([np.stack([a.ravel(), b.ravel()], 1) for a, b in pairs])
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+    polygons = {int(d): square + np.array([d % 22, d // 22]) for d in cell.ravel()}
+    district = rng.choice(440, n, p=rng.dirichlet(np.full(440, 3)))
+    age, mother_bmi = rng.integers(0, 36, n), 14 + rng.gamma(4, 1.5, n)
+    data = {
+        "cage": age,
+        "breastfeeding": np.minimum(age, rng.gamma(4, 4, n).round()),
+        "cbmi": rng.normal(15.5, 1.8, n),
+        "mbmi": mother_bmi,
+        "mage": (15 + rng.gamma(4, 2.7, n)).round(),
+    }
+    others = rng.uniform(size=(16, n)) < np.linspace(0.15, 0.6, 16)[:, None]
+    location = -2.6 + 2.2 * np.exp(-age / 9) + 0.25 * np.sin(data["breastfeeding"] / 6)
+    location += 0.6 * np.tanh((mother_bmi - 20) / 6) - 0.002 * (data["mage"] - 29) ** 2
+    location += np.r_[np.linspace(-0.25, 0.25, 10), np.zeros(6)] @ others - 0.15 * (
+        data["cbmi"] - 15.5
+    )
+    location += 0.4 * np.sin(district % 22 / 3.5) * np.cos(district // 22 / 4)
+    scale, errors = (
+        1.1 + 0.012 * age + 0.15 * others[0],
+        _normal_mixture((0.8, -0.1, 0.85), (0.2, 0.4, 1.4)),
+    )
+    formula = " + ".join(
+        [*(f"s({name})" for name in data), *(f"z{k}" for k in range(16)), "mrf(district)"]
+    )
+    data |= {f"z{k}": column.astype(float) for k, column in enumerate(others)}
+    data |= {"district": district, "stunting": location + scale * errors.draw(rng, n)}
+    return Survey(data, edges, polygons, f"stunting ~ {formula}", location, scale, errors)

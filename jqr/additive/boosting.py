@@ -16,11 +16,11 @@ from jqr.additive.engine import Solution, Task, sample_covariance
 from jqr.additive.normal import Blocks
 from jqr.additive.task import cluster_codes, read_task
 from jqr.archive import storable
+from jqr.parallel import each
 from jqr.precision import (
     STATIC,
     AnyArray,
     compiled,
-    each,
     is_traced,
     namespace,
     without_derivatives,
@@ -130,7 +130,12 @@ class Boosting:
             return rerun(task, booster, style, df, self.steps)
         groups = None if self.groups is None else cluster_codes(task, self.groups, "groups")
         fold = (ranks(task) if groups is None else groups) % self.folds
-        options = {"style": style, "room": MAX_STEPS, "folds": self.folds, "climb": self.df is None}
+        options: dict[str, Any] = {
+            "style": style,
+            "room": MAX_STEPS,
+            "folds": self.folds,
+            "climb": self.df is None,
+        }
         found: Search = each(descent.cross_validate, (booster, fold), (task.tau, df), **options)
         solution = rerun(task, booster, style, found.df, found.steps)
         held_out = task.precision.xp.where(found.risk < np.inf, found.risk, np.nan)

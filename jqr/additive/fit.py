@@ -12,7 +12,8 @@ from jqr.additive.result import AdditiveFit, conclude
 from jqr.additive.task import read_task
 from jqr.additive.tuning import Member
 from jqr.losses import LOSSES
-from jqr.precision import AnyArray, each, is_traced
+from jqr.parallel import each
+from jqr.precision import AnyArray, is_traced
 
 
 def additive_quantile(

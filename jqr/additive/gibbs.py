@@ -21,7 +21,8 @@ from jqr.additive.task import read_task
 from jqr.additive.tuning import Member
 from jqr.archive import storable
 from jqr.losses import SmoothedCheck
-from jqr.precision import STATIC, AnyArray, each, is_traced, progress, without_derivatives
+from jqr.parallel import check_mesh, each
+from jqr.precision import STATIC, AnyArray, is_traced, progress, without_derivatives
 
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit
@@ -59,6 +60,7 @@ class Gibbs:
     def __post_init__(self) -> None:
         for name, least in ("draws", 4), ("warmup", 0), ("chains", 1):
             checks.whole(name, getattr(self, name), least)
+        check_mesh(self.mesh)
         checks.one_of("posterior", self.posterior, ("calibrated", "plain"))
         if self.prior is not None and checks.positive("prior", self.prior).shape != (2,):
             raise ValueError("prior must be a pair (a, b).")

@@ -17,7 +17,8 @@ from jqr.additive.normal import Blocks
 from jqr.additive.tuning import Member
 from jqr.archive import storable
 from jqr.losses import LOSSES, Loss
-from jqr.precision import STATIC, AnyArray, constant, each, is_traced
+from jqr.parallel import each
+from jqr.precision import STATIC, AnyArray, constant, is_traced
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 
@@ -70,7 +71,7 @@ class Penalized:
         )
 
     def _smooth(self, problem: Problem, member: Member, loss: Loss) -> Solution:
-        options = {
+        options: dict[str, Any] = {
             "loss": loss,
             "criterion": self.criterion if member.lambdas is None else "calibrated",
         }

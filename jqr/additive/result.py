@@ -18,7 +18,8 @@ from jqr.additive.normal import Blocks
 from jqr.additive.shortfall import shortfall
 from jqr.additive.snapshot import Snapshot
 from jqr.additive.task import Request, cluster_codes, padded_length
-from jqr.precision import AnyArray, Precision, constant, each, is_traced, matmul, namespace
+from jqr.parallel import each
+from jqr.precision import AnyArray, Precision, constant, is_traced, matmul, namespace
 from jqr.terms.base import Rows, Term
 
 

@@ -22,6 +22,7 @@ from jqr.precision import AnyArray, compiled, constant
 _WIDTHS = (0.0, 0.07, 0.14, 0.25, 0.4, 0.6, 0.9)  # In units of the typical scale.
 _ATOMS = 0.5  # With this share of ties near it, a quantile sits on atoms that smoothing would blur.
 _CAUTION = 0.1  # The share of its variance that a fit is charged for noise shared with the pilot.
+_RAW = 10  # A small sample's pilot can miss a peak, so its rows count for this share over n.
 _PROBES = 256  # The most points at which candidates are compared.
 
 
@@ -53,7 +54,8 @@ def _risks(
         score, curvature = _scores(pilot, level, tau, widths)
     else:
         score, curvature = (level.influence * level.curvature)[:, None], level.curvature[:, None]
-    rows = [pilot.x, level.curve, best_guess(pilot, level), level.curvature, level.noise**2]
+    aim = best_guess(pilot, level) + jnp.minimum(_RAW / pilot.weight.sum(), 0.5) * level.influence
+    rows = [pilot.x, level.curve, aim, level.curvature, level.noise**2]
     mass, (x, curve, aim, cost, noise) = bins.means(pilot.weight, rows)
     curvature = bins.sum(pilot.weight[:, None] * curvature)
     response = curvature * curve[:, None] + bins.sum(pilot.weight[:, None] * score)

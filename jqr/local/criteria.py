@@ -1,8 +1,12 @@
 """Criteria for a bandwidth. Each gives a score for every curve of a setting; lower is better."""
 
+import math
+import operator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
@@ -10,11 +14,12 @@ from jqr import checks
 from jqr.local.kernels import canonical
 from jqr.local.pilot import Pilot, best_guess, fit_level, fit_pilot, free_curve
 from jqr.local.sample import Sample, sorted_table
-from jqr.local.setting import Setting
+from jqr.local.setting import FIT_BYTES, Setting
 from jqr.local.sweep import Fits, Method
 from jqr.local.windows import Table
 from jqr.losses import normal_density, plain_loss
-from jqr.precision import AnyArray, compiled, constant, namespace, portable
+from jqr.parallel import memory_budget
+from jqr.precision import AnyArray, compiled, constant, namespace, portable, progress
 
 PENALISED = ("gcv", "aicc", "rice", "aic", "sparsity")
 RULES = ("plug-in", "yu-jones")
@@ -154,25 +159,52 @@ def _reduce(
     sound = (made == spread(scored)).all(-1) & ~xp.isnan(scores)
     optimum = guide.optimum if guide is not None and criterion in RULES else None
     return Scores(
-        xp.where(sound, scores, xp.inf), traces, optimum, (made & ~judged.converged).sum()
+        xp.where(sound, scores, xp.inf), traces, optimum, (made & ~judged.converged).sum(-1)
     )
 
 
 def score(setting: Setting, criterion: str, within: AnyArray, *, traces: bool = True) -> Scores:
-    """Score each curve on the rows whose standard x is `within`.
+    """Score each curve on the rows whose standard x is `within`, a few curves at a time.
 
     Without `traces`, cross-validation is spared the fits that keep every row.
     """
-    sample, method, cv = setting.sample, setting.method, criterion == "cv"
-    xp = sample.precision.xp
-    left_out = setting.sweep(leave_out=True) if cv else None
-    fits = left_out if left_out is not None and not traces else setting.sweep()
-    guide = None
+    sample, method, cv, batch = setting.sample, setting.method, criterion == "cv", setting.batch
+    xp, count = sample.precision.xp, math.prod(batch)
+    guides = None
     if criterion in ("auto", "sparsity", *RULES):
         levels, x = constant((setting.tau.ravel(), sample.x))
-        found = _guides(sorted_table(sample), levels, within, x, method=method, criterion=criterion)
-        shape = (1,) * (len(setting.batch) - setting.tau.ndim) + setting.tau.shape
-        guide = _Guide(*(values.reshape(shape + values.shape[1:]) for values in found))
-    tau, bandwidth = (xp.broadcast_to(v, setting.batch) for v in (setting.tau, setting.bandwidth))
-    options = {"loss": method.loss, "criterion": criterion}
-    return _reduce(sample, fits, tau, bandwidth, within, left_out, guide, **options)
+        guides = _guides(
+            sorted_table(sample), levels, within, x, method=method, criterion=criterion
+        )
+
+    def chunk(members: tuple[AnyArray, ...]) -> Scores:
+        level, tau, bandwidth, width = members
+        some = Setting(sample, tau, bandwidth, width, method)
+        left_out = some.sweep(leave_out=True) if cv else None
+        fits = left_out if left_out is not None and not traces else some.sweep()
+        guide = jax.tree.map(lambda values: values[level], guides)
+        return _reduce(
+            sample,
+            fits,
+            tau,
+            bandwidth,
+            within,
+            left_out,
+            guide,
+            loss=method.loss,
+            criterion=criterion,
+        )
+
+    level = np.broadcast_to(np.arange(setting.tau.size).reshape(setting.tau.shape), batch).ravel()
+    members = level, *setting.members()
+    chunks = -(-count // max(1, memory_budget() // ((1 + cv) * FIT_BYTES * len(sample.x))))
+    if chunks <= 1:
+        found = chunk(members)
+    elif xp is np:
+        picks = progress(np.array_split(np.arange(count), chunks), "Scoring")
+        parts = [chunk(jax.tree.map(operator.itemgetter(own), members)) for own in picks]
+        found = jax.tree.map(lambda *values: np.concatenate(values), *parts)
+    else:
+        order = np.minimum(np.arange(count + -count % chunks), count - 1).reshape(chunks, -1)
+        found = lax.map(chunk, jax.tree.map(operator.itemgetter(order), members))
+    return jax.tree.map(lambda values: values.ravel()[:count].reshape(batch), found)

@@ -22,6 +22,7 @@ def local_quantile(
     weights: Any = None,
     smoothing: Any = None,
     solver: str = "exact",
+    mesh: Any = None,
 ) -> LocalFit:
     """Local linear or constant quantile regression.
 
@@ -41,13 +42,21 @@ def local_quantile(
         smoothing: The standard deviation, in the units of y, of normal noise over which the loss
             is averaged. 0 gives the exact loss, as does a bandwidth without `smoothing`.
         solver: For the exact loss: "exact", or "irls" for Abberger's reweighted least squares.
+        mesh: A `jax.sharding.Mesh`, over whose devices and hosts the fits are spread.
 
     Example:
         >>> local_quantile([0, 1, 2, 3, 4], [0, 1, 9, 3, 4], 0.5, bandwidth=10.0).fitted
         array([0., 1., 2., 3., 4.])
     """
     return _fit(
-        Method("quantile", kernel, degree, solver), x, y, weights, tau, bandwidth, smoothing, at
+        Method("quantile", kernel, degree, solver, mesh),
+        x,
+        y,
+        weights,
+        tau,
+        bandwidth,
+        smoothing,
+        at,
     )
 
 
@@ -61,6 +70,7 @@ def local_expectile(
     kernel: str = "epanechnikov",
     degree: int = 1,
     weights: Any = None,
+    mesh: Any = None,
 ) -> LocalFit:
     """Local linear or constant expectile regression; at level 0.5, the local mean.
 
@@ -71,7 +81,9 @@ def local_expectile(
         >>> local_expectile([0, 1, 2], [0, 3, 0], 0.5, bandwidth=5, kernel="uniform").fitted
         array([1., 1., 1.])
     """
-    return _fit(Method("expectile", kernel, degree), x, y, weights, tau, bandwidth, None, at)
+    return _fit(
+        Method("expectile", kernel, degree, mesh=mesh), x, y, weights, tau, bandwidth, None, at
+    )
 
 
 def _fit(

@@ -1,16 +1,15 @@
 """Dealing a sweep out to lanes, and collecting what they find."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jqr.local.layout import Layout
 from jqr.local.walk import Solver, walk
 from jqr.local.windows import Table, Target
-from jqr.precision import AnyArray, constant, namespace, run_jobs, workers
+from jqr.parallel import each
+from jqr.precision import AnyArray, constant, namespace, workers
 
 _SHORT_WALK = 48  # Below this many points a walk is mostly its cold start.
 
@@ -26,7 +25,13 @@ def _parts(layout: Layout, members: int, points: int, jobs: int) -> int:
 
 
 def solve_all(
-    solver: Solver, layout: Layout, table: Table, targets: Target, wanted: AnyArray, count: AnyArray
+    solver: Solver,
+    layout: Layout,
+    table: Table,
+    targets: Target,
+    wanted: AnyArray,
+    count: AnyArray,
+    mesh: Any,
 ) -> Any:
     """Fit each `wanted` member at the first `count` of the points, which are sorted.
 
@@ -36,7 +41,7 @@ def solve_all(
     table, targets = constant((table, targets))
     xp = namespace(table)
     members, points = len(wanted), len(targets.point)
-    parts = _parts(layout, members, points, workers() if xp is np else 1)
+    parts = _parts(layout, members, points, mesh.size if mesh else workers() if xp is np else 1)
     width = -(-points // parts)
     parts = -(-points // width)
     groups = -(-members * parts // layout.lanes)
@@ -53,30 +58,22 @@ def solve_all(
     real = np.arange(task.size).reshape(task.shape) < len(order)
     length = xp.where(wanted[member] & real, xp.clip(count - first, 0, width), 0).astype(xp.int32)
 
-    def run(table: Table, targets: Target, member: Any, first: Any, length: Any) -> Any:
-        steps = np.arange(layout.stretch if xp is np else width)[None]
-        index = xp.minimum(first + steps, points - 1)
-        own = jax.tree.map(lambda values: values[index], targets[:2])
-        lanes = Target(*own, *(values[member] for values in targets[2:]))
-        fits = walk(solver, layout, table, lanes, length)
-        return jax.tree.map(lambda values: xp.asarray(values)[:, :, :width], fits)
+    # On NumPy data every walk has the full length, so that one compilation serves them all.
+    index = xp.minimum(
+        first + np.arange(layout.stretch if xp is np else width)[None, None], points - 1
+    )
+    own = jax.tree.map(lambda values: values[index], targets[:2])
+    lanes = Target(*own, *(values[member] for values in targets[2:]))
 
-    if xp is np:
-        found = run_jobs(
-            partial(run, table, targets), list(zip(member, first, length, strict=True))
-        )
-        fits = jax.tree.map(lambda *groups: np.stack(groups), *found)
-    else:
-        # A batched loop would copy its whole output at every step; one after another is faster.
-        @jax.custom_batching.sequential_vmap
-        def run_groups(table: Table, targets: Target, *plan: Any) -> Any:
-            return lax.map(lambda group: run(table, targets, *group), plan)
+    def run(table: Table, plan: tuple[Target, AnyArray]) -> Any:
+        return each(walk, (table,), plan, mesh=mesh, at_once=1, solver=solver, layout=layout)
 
-        fits = run_groups(table, targets, member, first, length)
+    # A batched loop would copy its whole output at every step; one after another is faster.
+    fits = (run if xp is np else jax.custom_batching.sequential_vmap(run))(table, (lanes, length))
 
     def collect(values: AnyArray) -> AnyArray:
         kinds = values.shape[2]
-        values = values.reshape(-1, kinds, width)[xp.argsort(order)]
+        values = values[..., :width].reshape(-1, kinds, width)[xp.argsort(order)]
         values = values.reshape(members, parts, kinds, width).swapaxes(1, 2)
         return values.reshape(members, kinds, -1)[:, :, :points]
 

@@ -71,6 +71,7 @@ def select_bandwidth(
     weights: Any = None,
     smoothing: Any = None,
     solver: str = "exact",
+    mesh: Any = None,
 ) -> Selection:
     """Choose a bandwidth for each level. The other arguments are those of `local_quantile`.
 
@@ -89,7 +90,7 @@ def select_bandwidth(
         >>> select_bandwidth(x, y, 0.5, bandwidths=[0.1, 1.0, 10.0]).bandwidth
         np.float64(1.0)
     """
-    method, tau = Method(loss, kernel, degree, solver), checks.levels(tau)
+    method, tau = Method(loss, kernel, degree, solver, mesh), checks.levels(tau)
     check_criterion(criterion, method)
     sample = constant(read_sample(x, y, weights, (tau, bandwidths, smoothing, within)))
     xp, tau = sample.precision.xp, constant(sample.precision.cast(tau))
@@ -140,13 +141,14 @@ def bandwidth_score(
     weights: Any = None,
     smoothing: Any = None,
     solver: str = "exact",
+    mesh: Any = None,
 ) -> AnyArray:
     """A criterion of `select_bandwidth`, in the broadcast shape of `tau` and `bandwidth`.
 
     It is differentiable. The exact quantile fit is piecewise constant in the bandwidth, so tuning
     by gradients needs `smoothing` or the expectile loss.
     """
-    method, tau = Method(loss, kernel, degree, solver), checks.levels(tau)
+    method, tau = Method(loss, kernel, degree, solver, mesh), checks.levels(tau)
     check_criterion(criterion, method)
     sample = read_sample(x, y, weights, (tau, bandwidth, smoothing, within))
     bandwidth, widths = (
@@ -172,9 +174,9 @@ def _read_within(sample: Sample, within: Any) -> AnyArray:
 
 def _scored(setting: Setting, criterion: str, within: AnyArray, traces: bool) -> Scores:
     found = score(setting, criterion, within, traces=traces)
-    if not is_traced(found) and found.failed:
+    if not is_traced(found) and found.failed.any():
         checks.warn(
-            f"{checks.count(int(found.failed), 'fit')} behind these scores did not converge."
+            f"{checks.count(int(found.failed.sum()), 'fit')} behind these scores did not converge."
         )
     return found
 

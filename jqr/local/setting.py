@@ -13,7 +13,7 @@ from jqr.local.sample import Sample
 from jqr.local.sweep import Fits, Method, sweep
 from jqr.precision import STATIC, AnyArray, is_traced
 
-# A fit takes about 150 bytes while it is collected, so a sweep of this many needs about 15 GB.
+FIT_BYTES = 150  # While a fit is collected.
 MAX_FITS = 100_000_000
 
 

@@ -1,7 +1,7 @@
 """A sweep in standard units: each member, a level, bandwidth and width, at every point."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from jqr.local.newton import Expectile, Newton, Smoothed
 from jqr.local.sample import Sample
 from jqr.local.simplex import Simplex
 from jqr.local.windows import NO_ROW, Table, Target
+from jqr.parallel import check_mesh
 from jqr.precision import AnyArray, namespace, portable
 
 
@@ -30,8 +31,13 @@ class Method:
     kernel: str = "epanechnikov"
     degree: int = 1
     solver: str = "exact"
+    mesh: Any = None
+
+    def stored(self) -> "Method":
+        return replace(self, mesh=None)
 
     def __post_init__(self) -> None:
+        check_mesh(self.mesh)
         checks.one_of("loss", self.loss, ("quantile", "expectile"))
         checks.one_of("kernel", self.kernel, KERNELS)
         checks.one_of("degree", self.degree, (0, 1))
@@ -69,9 +75,9 @@ class Fits(NamedTuple):
 def _exact(method: Method, layout: Layout, table: Table, targets: Target, *job: AnyArray) -> Fits:
     """Rebuild each line from its pins, which also gives it its derivatives."""
     xp = namespace(table)
-    wanted, count, place = job
+    wanted, count, place, mesh = job
     rows, multipliers = solve_all(
-        Simplex(method.shape, method.degree), layout, table, targets, wanted, count
+        Simplex(method.shape, method.degree), layout, table, targets, wanted, count, mesh
     )
     rows = xp.where(xp.isnan(multipliers), NO_ROW, rows)
     swap = ((rows[:, 0] > rows[:, 1]) & (rows[:, 1] != NO_ROW) | (rows[:, 0] == NO_ROW))[:, None]
@@ -100,8 +106,8 @@ def _iterated(
     solver: Newton | Reweighted, layout: Layout, table: Table, targets: Target, *job: AnyArray
 ) -> Fits:
     xp = namespace(table)
-    wanted, count, place = job
-    fit = Estimate(*solve_all(solver, layout, table, targets, wanted, count).swapaxes(0, 1))
+    wanted, count, place, mesh = job
+    fit = Estimate(*solve_all(solver, layout, table, targets, wanted, count, mesh).swapaxes(0, 1))
     x, y, weight = (column[: len(place)] for column in table[:3])
     rows = table._replace(x=x, y=y, weight=weight)
     if isinstance(solver, Newton):
@@ -187,7 +193,7 @@ def sweep(
     )
     targets = Target(points, xp.arange(len(x), dtype=xp.int32) if leave_out else None, *members)
     place = xp.minimum(xp.searchsorted(points, x), len(points) - 1)
-    fits = _solve(method, layout, table, targets, wanted, count, place)
+    fits = _solve(method, layout, table, targets, wanted, count, place, method.mesh)
 
     # So far the leverages belong to the rows of the table.
     leverage = xp.where(

@@ -161,9 +161,10 @@ def _lap(
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def walk(solver: Solver, layout: Layout, table: Table, targets: Target, length: Array) -> Any:
+@partial(jax.jit, static_argnames=("solver", "layout"))
+def walk(table: Table, plan: tuple[Target, Array], *, solver: Solver, layout: Layout) -> Any:
     """The fits at the first `length` points of each lane, which must be in ascending order."""
+    targets, length = plan
     spare = ((0, 0), (0, layout.run + layout.look))
     point, omit = jax.tree.map(lambda values: jnp.pad(values, spare, mode="edge"), targets[:2])
     targets = targets._replace(point=point, omit=omit)
