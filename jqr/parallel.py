@@ -58,6 +58,11 @@ def each(
     return jax.tree.map(lambda *parts: np.stack(parts), *found)
 
 
+def once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`each`, for one member."""
+    return _pick(each(function, arguments[:-1], jax.tree.map(lambda v: v[None], arguments[-1])), 0)
+
+
 def _pick(members: Any, which: Any) -> Any:
     return jax.tree.map(operator.itemgetter(which), members)
 

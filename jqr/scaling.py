@@ -30,12 +30,12 @@ def scale_of(values: AnyArray, used: AnyArray, *, robust: bool = False) -> Scale
     """
     xp = namespace(values, used)
     values = constant(values)
-    low, high = xp.where(used, values, xp.inf).min(), xp.where(used, values, -xp.inf).max()
+    low, high = values.min(where=used, initial=xp.inf), values.max(where=used, initial=-xp.inf)
     shift = xp.where((high <= 2 * low) & (low <= high), low, xp.where(low >= 2 * high, high, 0))
     shift = xp.where(used.any(), shift, 0)
-    sizes = xp.where(used, abs(values - shift), 0)
     if robust:
+        sizes = xp.where(used, abs(values - shift), 0)
         exponent = xp.frexp(sizes)[1].sum() // xp.maximum((sizes > 0).sum(), 1)
     else:
-        exponent = xp.frexp(sizes.max())[1]
+        exponent = xp.frexp(xp.where(used.any(), xp.maximum(high - shift, shift - low), 0))[1]
     return Scale(shift, xp.ldexp(xp.ones_like(shift), exponent))

@@ -16,11 +16,10 @@ from jqr.additive.engine import Solution, Task, sample_covariance
 from jqr.additive.normal import Blocks
 from jqr.additive.task import cluster_codes, read_task
 from jqr.archive import storable
-from jqr.parallel import each
+from jqr.parallel import each, once
 from jqr.precision import (
     STATIC,
     AnyArray,
-    compiled,
     is_traced,
     namespace,
     without_derivatives,
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 
 MAX_STEPS = 100_000
 _RESAMPLES = 50
-_build = compiled(lambda problem, plan: learners.build(problem, plan))
 
 
 @storable
@@ -106,7 +104,12 @@ class Boosting:
         )
         offset = None if self.offset is None else cast(task.y_scale.apply(self.offset))
         booster = Booster(
-            task.problem, plan, _build(task.problem, plan), cast(rate), offset, _given(task, plan)
+            task.problem,
+            plan,
+            once(learners.build, task.problem, plan),
+            cast(rate),
+            offset,
+            _given(task, plan),
         )
         return booster, Style(task.loss, self.scaled)
 

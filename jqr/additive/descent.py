@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jqr.additive import learners
-from jqr.additive.design import Problem
+from jqr.additive.design import Design, Problem
 from jqr.additive.learners import Learners, Plan
 from jqr.expectiles import expectile
 from jqr.losses import Squared, normal_density, plain_loss
-from jqr.precision import matmul
+from jqr.precision import anywhere, matmul
 
 _PATIENCE = 1500  # Steps after which learners of the default flexibility are judged too stiff.
 _MOST_DF = 15
@@ -50,12 +50,15 @@ class Booster(NamedTuple):
 class State(NamedTuple):
     theta: Array
     residual: Array
+    score: Array  # Z' times the weighted negative gradient.
     risk: Array  # The mean loss on the rows that have weight.
     learner: Array  # The one that made the last step.
 
 
 def _mean(weight: Array, values: Array) -> Array:
-    return (weight * values).sum() / weight.sum()
+    # As one product, these sums stay on the calling thread, which at this size is quicker.
+    total, mass = matmul(jnp.stack([values, jnp.ones_like(values)]), weight)
+    return total / mass
 
 
 def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
@@ -65,37 +68,64 @@ def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
     elif offset is None:
         ordered, weights = lax.sort((y, weight), num_keys=1)
         offset = ordered[(weights.cumsum() < tau * weights.sum() * (1 - 1e-7)).sum()]
-    theta = jnp.zeros_like(booster.learners.mean).at[0].set(offset)
+    theta, residual = jnp.zeros_like(booster.learners.mean).at[0].set(offset), y - offset
+    score = booster.problem.design.collect(weight * _gradient(residual, tau, style))
     return State(
-        theta, y - offset, _mean(weight, plain_loss(y - offset, tau, style.loss)), jnp.int32(-1)
+        theta, residual, score, _mean(weight, plain_loss(residual, tau, style.loss)), jnp.int32(-1)
     )
+
+
+def _gradient(residual: Array, tau: Array, style: Style) -> Array:
+    return (
+        jnp.where(residual < 0, tau - 1, tau)
+        if style.loss == "quantile"
+        else Squared().slope(residual, tau, None)
+    )
+
+
+def _length(tau: Array, weight: Array, state: State, style: Style) -> Array:
+    """The reciprocal of the loss's curvature; for a quantile, were the residuals normal."""
+    if style.loss == "quantile":
+        return state.risk * jnp.minimum(
+            normal_density(ndtri(tau)) ** -2, 40 / jnp.minimum(tau, 1 - tau)
+        )
+    return 1 / jnp.maximum(_mean(weight, Squared().curvature(state.residual, tau, None)), 0.25)
+
+
+def _rescore(design: Design, score: Array, new: Array, change: Array) -> Array:
+    """Z' new from the last score. A quantile's gradient changes only in the few rows that change sign."""
+    changed, which = lax.top_k((change != 0).astype(jnp.float32), len(new) // 64 + 1)
+
+    def few() -> Array:
+        return score + design.rows(which).collect(change[which])
+
+    return lax.cond(anywhere(changed.min() > 0), lambda: design.collect(new), few)
 
 
 def step(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> State:
-    design, residual, total = booster.problem.design, state.residual, booster.problem.weight.sum()
-    if style.loss == "quantile":
-        # The gradient has no units. This is Newton's step, were the residuals normal.
-        gradient, length = (
-            jnp.where(residual < 0, tau - 1, tau),
-            state.risk / normal_density(ndtri(tau)) ** 2,
-        )
-        length = jnp.minimum(length, 40 * state.risk / jnp.minimum(tau, 1 - tau))
-    else:
-        gradient = Squared().slope(residual, tau, None)
-        length = 1 / jnp.maximum(_mean(weight, Squared().curvature(residual, tau, None)), 0.25)
-    score = design.collect(weight * gradient) * (total / weight.sum())
+    design, total = booster.problem.design, booster.problem.weight.sum()
+    score = state.score * (total / weight.sum())
     winner, change = learners.best(booster.learners, score)
     change = change.at[0].set(score[0] / total - matmul(booster.learners.mean, change))
-    change *= booster.rate * (length if style.scaled else 1)
+    change *= booster.rate * (_length(tau, weight, state, style) if style.scaled else 1)
     # Only the winner's entries of each row can have changed.
-    near = partial(
-        lax.dynamic_slice_in_dim,
-        start_index=booster.plan.first_entry[winner],
-        slice_size=len(booster.plan.entries),
+    first, count = booster.plan.first_entry[winner], len(booster.plan.entries)
+    index, value = (
+        lax.dynamic_slice_in_dim(part, first, count) for part in (design.index, design.value)
     )
-    residual -= replace(design, index=near(design.index), value=near(design.value)).times(change)
+    residual = state.residual - replace(design, index=index, value=value).times(change)
+    old, new = (weight * _gradient(r, tau, style) for r in (state.residual, residual))
+    score = (
+        _rescore(design, state.score, new, new - old)
+        if style.loss == "quantile"
+        else design.collect(new)
+    )
     return State(
-        state.theta + change, residual, _mean(weight, plain_loss(residual, tau, style.loss)), winner
+        state.theta + change,
+        residual,
+        score,
+        _mean(weight, plain_loss(residual, tau, style.loss)),
+        winner,
     )
 
 

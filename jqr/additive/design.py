@@ -116,7 +116,7 @@ class Problem(NamedTuple):
     weight: AnyArray  # With mean 1 over the rows that have any.
 
     def mean(self, values: Array) -> Array:
-        return (self.weight * values).sum() / self.weight.sum()
+        return matmul(self.weight, values.astype(self.weight.dtype)) / self.weight.sum()
 
     @property
     def rows(self) -> Array:

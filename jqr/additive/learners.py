@@ -16,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from jqr.additive import normal
 from jqr.additive.assembly import GROUPED, Structure
 from jqr.additive.design import Problem
-from jqr.precision import AnyArray, matmul
+from jqr.precision import AnyArray, anywhere, matmul
 
 
 class Plan(NamedTuple):
@@ -155,6 +155,8 @@ def best(learners: Learners, score: Array) -> tuple[Array, Array]:
     )
     for along, batch in zip(alongs, learners.batches, strict=True):
         won = (first + jnp.arange(len(along), dtype=jnp.int32) == winner)[:, None]
-        step = step.at[batch.coordinates].set(batch.expand(jnp.where(won, along * batch.gain, 0)))
+        own = jnp.where(won, along * batch.gain, 0)
+        own = lax.cond(anywhere(won.any()), batch.expand, lambda zeros: zeros, own)
+        step = step.at[batch.coordinates].set(own)
         first += len(along)
     return winner, step

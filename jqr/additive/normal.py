@@ -137,6 +137,10 @@ def gram(design: Design, weight: Array) -> Blocks:
 
 def quadratic(design: Design, matrix: Blocks) -> Array:
     """z_i' M z_i for each row. It is the transpose of `gram`, so that serves for both."""
+    if not len(design.value):  # The transpose of a dense product is laid out badly for a CPU.
+        inner = matmul(matmul(design.transform, matrix.core), design.transform.T)
+        products = matmul(inner, design.dense) * design.dense
+        return matmul(jnp.ones(len(inner), inner.dtype), products)
     weight = jnp.zeros(design.value.shape[1], design.value.dtype)
     return jax.grad(lambda weight: gram(design, weight).inner(matrix))(weight)
 

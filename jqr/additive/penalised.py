@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqr import checks
-from jqr.additive import criteria, implicit, interior, newton, sandwich
+from jqr.additive import criteria, exact, implicit, newton, sandwich
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution, Task
 from jqr.additive.normal import Blocks
@@ -47,11 +47,11 @@ class Penalized:
     def solve(self, task: Task) -> Solution:
         xp, loss = task.precision.xp, LOSSES[task.loss]
         member = Member(task.tau, task.lambdas, task.width)
-        exact: AnyArray = False
+        sharp: AnyArray = False
         if task.loss == "quantile":
-            exact = task.lambdas is not None if task.width is None else task.width == 0
-            exact = exact if is_traced(exact) else np.broadcast_to(exact, task.tau.shape)
-        if not is_traced(exact) and not np.any(exact):
+            sharp = task.lambdas is not None if task.width is None else task.width == 0
+            sharp = sharp if is_traced(sharp) else np.broadcast_to(sharp, task.tau.shape)
+        if not is_traced(sharp) and not np.any(sharp):
             return self._smooth(task.problem, member, loss)
         if task.lambdas is None:  # The lambdas are chosen on the best smoothed loss.
             chosen = self._smooth(
@@ -59,13 +59,13 @@ class Penalized:
             )
             member = member._replace(lambdas=chosen.lambdas)
         rough = each(_exact, (task.problem,), (task.tau, member.lambdas), derivatives=xp is jnp)
-        if not is_traced(exact) and np.all(exact):
+        if not is_traced(sharp) and np.all(sharp):
             return rough
         smooth = self._smooth(
-            task.problem, member._replace(width=xp.where(exact, 1, task.width)), loss
+            task.problem, member._replace(width=xp.where(sharp, 1, task.width)), loss
         )
         return jax.tree.map(
-            lambda a, b: xp.where(xp.reshape(exact, (-1,) + (1,) * (a.ndim - 1)), a, b),
+            lambda a, b: xp.where(xp.reshape(sharp, (-1,) + (1,) * (a.ndim - 1)), a, b),
             rough._replace(details=None),
             smooth,
         )
@@ -83,7 +83,7 @@ class Penalized:
         member = Member(task.tau, solution.lambdas, solution.width)
         return each(sandwich.covariance, (task.problem, cluster), member, loss=LOSSES[task.loss])
 
-    def details(self, fit: Any) -> interior.Duals | None:
+    def details(self, fit: Any) -> exact.Duals | None:
         return fit.certificate
 
     def report(self, task: Task, solution: Solution) -> None:
@@ -115,13 +115,11 @@ def _smooth(
 @partial(jax.jit, static_argnames=("derivatives",))
 def _exact(problem: Problem, member: tuple[Array, Array], *, derivatives: bool) -> Solution:
     tau, lambdas = member
-    found = interior.solve(*lax.stop_gradient((problem, member)))
-    certificate, stiffness = found.details
-    found = found._replace(details=certificate)
+    found, stiffness = exact.solve(*lax.stop_gradient((problem, member)))
     if not derivatives:
         return found
     solved = lax.stop_gradient(problem.y - problem.design.times(found.theta))
-    arguments = tau - lax.stop_gradient(tau) + certificate.multipliers, stiffness, solved
+    arguments = tau - lax.stop_gradient(tau) + found.details.multipliers, stiffness, solved
     inputs = problem, lambdas, arguments
     return found._replace(
         theta=implicit.attach(_held, inputs, (found.theta, found.dropped, stiffness))

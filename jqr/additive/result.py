@@ -13,7 +13,7 @@ from jqr.additive import bands
 from jqr.additive.assembly import part
 from jqr.additive.design import Design
 from jqr.additive.engine import Engine, Solution, Task
-from jqr.additive.interior import Duals
+from jqr.additive.exact import Duals
 from jqr.additive.normal import Blocks
 from jqr.additive.shortfall import shortfall
 from jqr.additive.snapshot import Snapshot

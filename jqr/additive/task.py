@@ -32,7 +32,8 @@ class Request:
 def padded_length(rows: int, precision: Precision) -> int:
     """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
     step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
-    return rows if precision.xp is not np else -(-rows // step) * step
+    # With the odd extra, the columns of a design do not all compete for one line of a CPU's cache.
+    return rows if precision.xp is not np else -(-rows // step) * step + 24
 
 
 def pose(

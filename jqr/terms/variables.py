@@ -63,6 +63,8 @@ class Numbers:
 
     def filled(self) -> AnyArray:
         xp = namespace(self.values)
+        if xp is np and not np.isnan(self.values).any():
+            return self.values
         return xp.where(xp.isfinite(self.values), self.values, 0)
 
     def first_row(self) -> "Numbers":
