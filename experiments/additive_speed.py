@@ -1,4 +1,4 @@
-"""Time additive models beside the fastest R peer: `python experiments/additive_speed.py [CASE ...]`.
+"""Time additive models beside their R peers: `python experiments/additive_speed.py [CASE ...]`.
 
 jqr is timed through `jqr.fit`, smoothing selection included. With `--data FOLDER` the India cases
 use india.csv; otherwise they are simulated at its size.

@@ -57,15 +57,21 @@ peers <- list(
     folds <- cv(model.weights(found), "kfold", B = 5)
     fitted(found[mstop(cvrisk(found, folds, papply = lapply))])
   }),
+  predict = list("qgam", function(tau) predict(model, data)),
+  interval = list("qgam", function(tau) predict(model, data, se.fit = TRUE)$se.fit),
   fn = list("quantreg", linear("fn")),
   pfn = list("quantreg", linear("pfn"))
 )
 
 suppressMessages(library(peers[[method]][[1]], character.only = TRUE))
+if (method %in% c("predict", "interval")) {
+  invisible(capture.output(model <- qgam(for_mgcv, data, levels, discrete = nrow(data) > 1000)))
+}
 least <- Inf
 for (run in seq_len(as.integer(arguments[5]))) {
-  took <- system.time(found <- suppressWarnings(sapply(levels, peers[[method]][[2]])))
-  least <- min(least, took[["elapsed"]])
+  start <- Sys.time()
+  found <- suppressWarnings(sapply(levels, peers[[method]][[2]]))
+  least <- min(least, as.numeric(Sys.time() - start, units = "secs"))
   if (least > 3) break
 }
 write.csv(found, arguments[6], row.names = FALSE)

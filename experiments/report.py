@@ -32,13 +32,13 @@ def peak_megabytes():
 
 
 def fresh_process(case):
-    """Seconds and peak megabytes of this script run again with `--once case`.
+    """Run this script again with `--once case`: its seconds, then the numbers that it prints.
 
     Call it before this process touches the device: on a GPU it would keep most of the memory.
     """
     start = time.perf_counter()
     printed = subprocess.check_output([sys.executable, *sys.argv, "--once", case])
-    return time.perf_counter() - start, float(printed.split()[-1])
+    return time.perf_counter() - start, *map(float, printed.split())
 
 
 def geometric_mean(values):

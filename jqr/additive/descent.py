@@ -93,7 +93,7 @@ def _length(tau: Array, weight: Array, state: State, style: Style) -> Array:
 
 
 def _rescore(design: Design, score: Array, new: Array, change: Array) -> Array:
-    """Z' new from the last score. A quantile's gradient changes only in the few rows that change sign."""
+    """Z' new, from the last. A quantile's gradient changes only where a residual's sign does."""
     changed, which = lax.top_k((change != 0).astype(jnp.float32), len(new) // 64 + 1)
 
     def few() -> Array:

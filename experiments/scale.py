@@ -1,0 +1,67 @@
+"""Time and peak memory of large jobs, each in a new process: `python experiments/scale.py`."""
+
+import argparse
+
+import numpy as np
+from report import fresh_process, hardware, peak_megabytes, table
+
+import jqr
+from jqr.simulate import abberger, survey
+
+
+def selection(n):
+    """32 bandwidths at 3 levels."""
+    x, y = abberger(1, n, stretch=True).sample(0)
+    jqr.select_bandwidth(
+        x, y, [0.25, 0.5, 0.75], criterion="aicc", bandwidths=n * np.geomspace(1 / 800, 1 / 4, 32)
+    )
+
+
+def series(count):
+    """Series of 400 rows, each with its own bandwidth."""
+    xs, ys = np.stack([abberger(1).sample(seed) for seed in range(count)], 1)
+    jqr.for_each(lambda x, y: jqr.local_quantile(x, y, 0.75).fitted, xs, ys)
+
+
+def additive(n, loss):
+    """Kneib's model."""
+    found = survey(0, n)
+    jqr.fit(found.formula, found.data, 0.05, loss=loss, neighbours={"district": found.edges})
+
+
+def clusters(count):
+    """A spline, and a random intercept and slope for clusters of 10 rows, with intervals."""
+    rng, cluster = np.random.default_rng(0), np.arange(10 * count) % count
+    x, (level, slope) = rng.uniform(size=len(cluster)), rng.normal(size=(2, count))[:, cluster]
+    data = {"x": x, "g": cluster, "y": np.sin(6 * x) + level + slope * x + rng.normal(size=len(x))}
+    jqr.fit("y ~ s(x) + re(g) + re(g, by=x)", data, 0.05, loss="expectile").interval()
+
+
+JOBS = {
+    "selection-100000": lambda: selection(100_000),
+    "selection-1000000": lambda: selection(1_000_000),
+    "series-10000": lambda: series(10_000),
+    "expectile-100000": lambda: additive(100_000, "expectile"),
+    "expectile-1000000": lambda: additive(1_000_000, "expectile"),
+    "quantile-1000000": lambda: additive(1_000_000, "quantile"),
+    "clusters-20000": lambda: clusters(20_000),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--once", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.once:
+        JOBS[options.once]()
+        return print(peak_megabytes())
+    table(
+        ["Job", "Seconds", "Peak, MB"],
+        ([job, *map(round, fresh_process(job))] for job in options.jobs),
+    )
+    print(hardware())
+
+
+if __name__ == "__main__":
+    main()
