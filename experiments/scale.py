@@ -1,6 +1,7 @@
-"""Time and peak memory of large jobs, each in a new process: `python experiments/scale.py`."""
+"""CPU time and peak memory of large jobs: `python experiments/scale.py`."""
 
 import argparse
+import time
 
 import numpy as np
 from report import fresh_process, hardware, peak_megabytes, table
@@ -55,10 +56,10 @@ def main():
     options = parser.parse_args()
     if options.once:
         JOBS[options.once]()
-        return print(peak_megabytes())
+        return print(time.process_time(), peak_megabytes())
     table(
-        ["Job", "Seconds", "Peak, MB"],
-        ([job, *map(round, fresh_process(job))] for job in options.jobs),
+        ["Job", "CPU seconds", "Peak, MB"],
+        ([job, *map(round, fresh_process(job)[1:])] for job in options.jobs),
     )
     print(hardware())
 

@@ -17,7 +17,7 @@ from jqr.scaling import scale_of
 from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
 
-MAX_ENTRIES = 500_000_000  # Stored in the design. Each takes about 50 bytes while it is built.
+MAX_ENTRIES = 300_000_000  # Stored in the design.
 
 
 @jax.tree_util.register_dataclass
