@@ -39,6 +39,8 @@ def storable(cls: T) -> T:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A place to write, which takes the place of `path` only if all goes well."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent}.")
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".jqr-") as folder:
         draft = Path(folder, path.name)

@@ -49,14 +49,25 @@ def numbers(name: str, values: Any) -> AnyArray:
         ) from None
 
 
+def _all_dates(array: np.ndarray) -> bool:
+    given = (value for value in array.flat if value is not None and (value == value) is True)
+    return isinstance(next(given, None), datetime.date) and all(
+        isinstance(v, datetime.date) for v in given
+    )
+
+
 def dates(values: Any) -> np.ndarray | None:
     """The values as datetime64 in UTC, or None if they are not dates."""
     if isinstance(values, jax.Array) or (isinstance(values, list | tuple) and is_traced(values)):
         return None
     zoned = getattr(getattr(values, "dtype", None), "tz", None) is not None
     array = np.asarray(values, "M8[us]" if zoned else None)
-    if array.dtype.kind == "O" and any(isinstance(value, datetime.date) for value in array.flat):
-        return array.astype("M8[us]")
+    if array.dtype.kind == "O" and _all_dates(array):
+        known = [
+            value if isinstance(value, datetime.date) and value == value else None
+            for value in array.flat
+        ]
+        return np.array(known, "M8[us]").reshape(array.shape)
     if array.dtype.kind != "M":
         return None
     return array.astype(np.promote_types(array.dtype, "M8[s]"))  # Months have no fixed length.

@@ -9,7 +9,7 @@ from jqr.additive import criteria
 from jqr.additive.engine import Engine
 from jqr.additive.penalised import Penalized
 from jqr.additive.result import AdditiveFit, conclude
-from jqr.additive.task import read_task
+from jqr.additive.task import check_aliasing, read_task
 from jqr.additive.tuning import Member
 from jqr.losses import LOSSES
 from jqr.parallel import each
@@ -81,6 +81,7 @@ def fit_terms(
     request = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
     solution = method.solve(request.task)
     if not is_traced(solution):
+        check_aliasing(request.task, solution.dropped[0])
         method.report(request.task, solution)
     return conclude(request, solution, method)
 

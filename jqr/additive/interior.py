@@ -79,9 +79,9 @@ def solve(program: Program, theta: Array, steps: int, tolerance: Array | float) 
     def advance(state: tuple[_Point, Array, Array, Array]) -> tuple[_Point, Array, Array, Array]:
         point, stiff = state[0], stiffness(state[0])
         theta, residual, above, below, head, foot = point
-        factor = Factor.of(
-            normal.hessian(normal.gram(design, weight * stiff), penalty, lambdas, dropped)
-        )
+        # Along a tie nothing else holds theta, and rounding would move it.
+        gram = normal.gram(design, weight * (stiff + eps**0.6 / distance))
+        factor = Factor.of(normal.hessian(gram, penalty, lambdas, dropped))
 
         def direction(up: Array, down: Array) -> tuple[_Point, Array, Array]:
             """Toward above head = `up` and below foot = `down`, with the longest steps allowed."""

@@ -18,8 +18,8 @@ from jqr.archive import storable
 from jqr.losses import check_loss
 from jqr.precision import matmul
 
-_OVERSHOOT = 0.7  # Adler's overrelaxation, which offsets the slowness that the mixture brings.
-_STRIDE = 1.5  # Of a proposal for a log variance, in approximate posterior deviations.
+_STRIDE, _PASSES = 3.0, 2  # The longest proposal for a log variance, and how many each gets.
+_SERIES = 14  # Terms of an exponential, which are enough for such strides.
 
 
 class Posterior(NamedTuple):
@@ -61,7 +61,10 @@ def _coefficients(
     matrix = normal.gram(design, precision)
     factor = Factor.of(normal.hessian(matrix, penalty, 0.5 / state.variances, model.dropped))
     noise = jax.random.normal(noise_key, (len(score), 1), score.dtype)
-    step = (1 + _OVERSHOOT) * factor.forward(score[:, None]) + (1 - _OVERSHOOT**2) ** 0.5 * noise
+    # Adler's overrelaxation offsets the slowness that the mixture brings at outer levels. It slows
+    # the variances, which are the slowest at central ones.
+    overshoot = 0.8 * abs(1 - 2 * model.tau)
+    step = (1 + overshoot) * factor.forward(score[:, None]) + jnp.sqrt(1 - overshoot**2) * noise
     return jnp.where(model.dropped, 0, state.theta + factor.backward(step)[:, 0])
 
 
@@ -95,6 +98,27 @@ def _variances(key: Array, penalty: Penalty, model: Posterior, state: Draw) -> A
     return jnp.where(accept, drawn, kept)
 
 
+def _stretched(penalty: Penalty, theta: Array, logs: Array) -> Array:
+    """theta times exp(logs), where a field's smooth part, which the data hold, stays behind.
+
+    The links' share is the exponential of a matrix of trace 0, between two halves of the rest. So
+    the Jacobian is exp(sum logs), and the opposite `logs` undo the move.
+    """
+    if not len(penalty.value):
+        return theta * jnp.exp(logs)
+    half = jnp.exp(logs / 2)
+    pulls = logs[penalty.row] * penalty.value / penalty.diagonals[penalty.owner, penalty.row]
+
+    def nest(power: Array, total: Array) -> Array:
+        return (
+            (half * theta)
+            .at[penalty.row]
+            .add(pulls * total[penalty.column] / (_SERIES - power).astype(theta.dtype))
+        )
+
+    return half * lax.fori_loop(0, _SERIES, nest, half * theta)
+
+
 def _interweave(key: Array, problem: Problem, model: Posterior, state: Draw) -> Draw:
     """Move each variance together with the coordinates that it, and not the data, keeps small.
 
@@ -104,7 +128,7 @@ def _interweave(key: Array, problem: Problem, model: Posterior, state: Draw) -> 
     data = model.information / state.scale
 
     def log_density(state: Draw) -> Array:
-        spent = (weight * check_loss(y - design.times(state.theta), model.tau)).sum()
+        spent = matmul(weight, check_loss(y - design.times(state.theta), model.tau))
         return _log_prior(penalty, model, state.theta, state.variances) - spent / state.scale
 
     def precision(variances: Array) -> Array:
@@ -115,17 +139,19 @@ def _interweave(key: Array, problem: Problem, model: Posterior, state: Draw) -> 
     ) -> tuple[tuple[Draw, Array], None]:
         (old, density), (step, threshold) = now, drawn
         variances = old.variances * jnp.exp(step)
-        stretch = jnp.sqrt(precision(old.variances) / precision(variances))
-        new = Draw(old.theta * stretch, old.scale, variances)
+        logs = jnp.log(precision(old.variances) / precision(variances)) / 2
+        new = Draw(_stretched(penalty, old.theta, logs), old.scale, variances)
         proposed = log_density(new)
-        accept = proposed - density + jnp.log(stretch).sum() > -threshold
+        accept = proposed - density + logs.sum() > -threshold
         return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new, proposed), now), None
 
     step_key, accept_key = jax.random.split(key)
-    count, dtype = len(state.variances), y.dtype
+    moves, dtype = _PASSES * len(state.variances), y.dtype
     strides = _STRIDE * jnp.minimum(1, 3 / jnp.sqrt((penalty.diagonals > 0).sum(1).astype(dtype)))
-    steps = jnp.diag(strides * jax.random.normal(step_key, (count,), dtype))
-    drawn = steps, jax.random.exponential(accept_key, (count,), dtype)
+    steps = jnp.tile(jnp.diag(strides), (_PASSES, 1)) * jax.random.uniform(
+        step_key, (moves, 1), dtype, -1
+    )
+    drawn = steps, jax.random.exponential(accept_key, (moves,), dtype)
     return lax.scan(move, (state, log_density(state)), drawn)[0][0]
 
 

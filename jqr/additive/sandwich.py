@@ -36,6 +36,7 @@ def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss:
     """
     design, penalty, y, weight = problem
     assert member.width is not None
+    own = jnp.maximum(member.width, jnp.finfo(y.dtype).tiny)
     smooth = newton.solve(problem, member._replace(width=None), loss=loss)
     tau, lambdas, width = member.tau, smooth.lambdas, smooth.width
     residual, edf = y - design.times(smooth.theta), smooth.freedom.sum()
@@ -46,14 +47,17 @@ def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss:
     shift = (
         weight * loss.slope(residual, tau, width) * gain / jnp.maximum(1 - curvature * gain, 0.01)
     )
-    score = weight * loss.slope(residual + shift, tau, member.width)
+    score = weight * loss.slope(residual + shift, tau, own)
     if loss.power == 1 and cluster is None:  # Its variance is the same in every row.
-        score = weight * jnp.sqrt(
-            problem.mean(loss.slope(residual + shift, tau, member.width) ** 2)
-        )
+        score = weight * jnp.sqrt(problem.mean(loss.slope(residual + shift, tau, own) ** 2))
+    else:  # A row that is fitted exactly shows nothing of its noise, and takes the mean.
+        score = jnp.where(curvature * gain > 0.99, jnp.sqrt(problem.mean(score**2)), score)
 
     scale = tuning.noise(problem, loss, (residual, tau, width), edf)[1]
-    filling = normal.zeros(design) if cluster is not None else normal.gram(design, score**2)
+    # Each cluster pulls the fit toward itself, which hides about its own share of the noise.
+    filling = normal.gram(
+        design, score**2 / (1 if cluster is None else (cluster.max() + 1).astype(y.dtype))
+    )
     filling = filling.penalised(penalty, 2 * scale * lambdas)
     total = jax.jvp(lambda matrix: Factor.of(matrix).inverse(), (hessian,), (filling,))[1]
     total = jax.tree.map(jnp.negative, total)

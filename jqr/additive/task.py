@@ -17,6 +17,7 @@ from jqr.scaling import scale_of
 from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
 
+_MOST_CHECKED = 500  # Unpenalised columns.
 MAX_ENTRIES = 300_000_000  # Stored in the design.
 
 
@@ -152,3 +153,27 @@ def cluster_codes(task: Task, cluster: Any, name: str) -> AnyArray:
             raise ValueError(f"{name} must label every row of the fit, with at least two labels.")
         codes = np.searchsorted(np.unique(used), codes).astype(np.int32)
     return namespace(codes).pad(codes, (0, len(weight) - task.rows))
+
+
+def check_aliasing(task: Task, dropped: AnyArray) -> None:
+    """Refuse a fit that dropped a column which the others only nearly span.
+
+    The normal equations lose half the digits, so this looks at a sample of the rows themselves.
+    """
+    free, dropped = np.array(task.structure.free), np.asarray(dropped)
+    if not dropped.any() or len(free) > _MOST_CHECKED:
+        return
+    design, _, _, weight = jax.tree.map(np.asarray, task.problem)
+    used = np.flatnonzero(weight > 0)
+    design, places = design.rows(used[:: 1 + len(used) // 5000]), np.arange(len(dropped))
+    columns = np.stack([design.times(1.0 * (places == at)) for at in free], 1)
+    columns /= np.linalg.norm(columns, axis=0) + 1e-300
+    kept, lost = columns[:, ~dropped[free]], columns[:, dropped[free]]
+    left = np.linalg.norm(lost - kept @ np.linalg.lstsq(kept, lost)[0], axis=0)
+    for at in free[dropped[free]][left > np.finfo(weight.dtype).eps ** 0.6]:
+        pairs = zip(task.structure.terms, task.structure.places, strict=True)
+        name = next(term.name for term, place in pairs if int(at) in place.free)
+        raise ValueError(
+            f"{name} is too nearly a combination of other terms to be fitted. Drop it, or measure "
+            "its covariate from the middle of its range, as in I((year - 2000)^3)."
+        )

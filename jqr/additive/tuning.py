@@ -19,7 +19,6 @@ _MAX_STEPS = 60
 _GAIN = 2e-3  # Tuning stops once a step promises less than this, in units of a log likelihood.
 # A quantile's scale is estimated from a density, and erring high costs less than erring low.
 _CAUTION = 1.1
-_DOUBT = 0.5  # For the same reason its terms pay this many extra degrees of freedom to bend at all.
 
 
 class Member(NamedTuple):
@@ -103,7 +102,7 @@ def _best_width(problem: Problem, density: Array, tau: Array, edf: Array) -> Arr
 
 
 def _lambda_step(
-    penalty: Penalty, fit: Progress, lambdas: Array, scale: Array, doubt: float
+    penalty: Penalty, fit: Progress, lambdas: Array, scale: Array
 ) -> tuple[Array, Array]:
     """A step in log lambda, and the criterion's gradient.
 
@@ -113,7 +112,6 @@ def _lambda_step(
     pulls = lambdas[:, None] * penalty.each(fit.theta)
     roughness = (pulls * fit.theta[None]).sum(1)
     allowed = jnp.maximum(penalty.ranks(lambdas) - 2 * lambdas * fit.inverse.traces(penalty), 0) / 2
-    allowed += doubt * jnp.minimum(allowed, 0.5)
     share = jnp.clip(
         1 - 2 * (pulls * jax.vmap(fit.inverse.times)(pulls)).sum(1) / roughness, 0.05, 1
     )
@@ -130,15 +128,13 @@ def retune(
     step = gradient = jnp.zeros_like(logs)
     reach = jnp.full_like(logs, _RANGE).at[-1].set(jnp.inf)
     curvature, scale = noise(problem, loss, at, fit.edf)
-    doubt = 0.0
     if not calibrated:  # Schall's scale takes the loss for a log likelihood.
         scale = loss.power * problem.mean(loss.value(*at)) / _room(problem, fit.edf)
     elif loss.power == 1:
-        scale, doubt = _CAUTION * scale, _DOUBT
+        scale *= _CAUTION
     if member.lambdas is None:
         step, gradient = (
-            jnp.pad(v, (0, 1))
-            for v in _lambda_step(problem.penalty, fit, tuner.lambdas, scale, doubt)
+            jnp.pad(v, (0, 1)) for v in _lambda_step(problem.penalty, fit, tuner.lambdas, scale)
         )
     if loss.power == 1:
         goal = (

@@ -123,18 +123,18 @@ def fit(
         weights=weights,
         cluster=cluster,
     )
-    if save is not None:
-        model.save(save)
     common.say(model.summary(), output)
+    if plot is not None:
+        from jqr.plots.additive import draw_all
+
+        common.draw(plot, lambda figure: draw_all(figure, model, interval or 0.95, None))
     if output is not None:
         write_table(output, [*sheet.items(), *common.curves(model, loss, None, interval)])
     if effects is not None:
         columns = reports.effects(model, interval or 0.95, False)
         write_table(effects, [(name, np.array(values)) for name, values in columns.items()])
-    if plot is not None:
-        from jqr.plots.additive import draw_all
-
-        common.draw(plot, lambda figure: draw_all(figure, model, interval or 0.95, None))
+    if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
+        model.save(save)
 
 
 def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:

@@ -11,7 +11,9 @@ from jqr import checks, terms
 from jqr.tables.formula import FUNCTIONS, Formula, Part
 from jqr.tables.sheet import Sheet
 from jqr.terms.linear import crossed
-from jqr.terms.variables import Labels, distinct, in_order
+from jqr.terms.variables import Labels, days, distinct, in_order
+
+_FAR = 1000  # Ranges from zero.
 
 
 class Kind(NamedTuple):
@@ -38,10 +40,11 @@ TERMS = {
 
 @dataclass(frozen=True)
 class Reader:
-    """Computes covariates. `kinds` remembers which plain columns held labels in the fit."""
+    """Computes covariates. `kinds` and `origins` are filled in the fit, and then kept."""
 
     sheet: Sheet
     kinds: dict[str, bool]
+    origins: dict[str, float]
 
     def is_factor(self, part: Part) -> bool:
         if part.column is not None and part.column not in self.kinds:
@@ -86,13 +89,32 @@ class Reader:
         numbers: list[Any] = [
             self.read(part, "either") for part in term if not self.is_factor(part)
         ]
-        if len(term) > 1:
-            numbers = (
-                [math.prod(checks.numbers(":".join(map(str, term)), v) for v in numbers)]
-                if numbers
-                else []
-            )
-        return factors + numbers
+        if len(term) == 1 or not numbers:
+            return factors + numbers
+        parts = (str(part) for part in term if not self.is_factor(part))
+        numbers = [days(values) if values.dtype.kind == "M" else values for values in numbers]
+        keys = (f"{part} in {_name(term)}" for part in parts)
+        return [
+            *factors,
+            math.prod(v - self.origins.get(key, 0) for v, key in zip(numbers, keys, strict=True)),
+        ]
+
+    def find_origins(self, term: tuple[Part, ...], present: list[set[str]]) -> None:
+        """In a product, measure from its median a number like a date, whose digits would be lost.
+
+        That changes no fit if the model also has the product without that number.
+        """
+        for part in term if len(term) > 1 else ():
+            if not self.is_factor(part) and set(map(str, term)) - {str(part)} in present:
+                values = self.read(part, "either")
+                values = days(values) if values.dtype.kind == "M" else values
+                low, middle, high = np.nanquantile(values, [0.05, 0.5, 0.95])
+                if abs(middle) > _FAR * (high - low):
+                    self.origins[f"{part} in {_name(term)}"] = float(middle)
+
+
+def _name(term: tuple[Part, ...]) -> str:
+    return ":".join(map(str, term))
 
 
 def checked(call: Part) -> tuple[Kind, tuple[list[Part], dict[str, Part]]]:
@@ -126,13 +148,12 @@ def _special(
 
 
 def _parametric(
-    term: tuple[Part, ...], covariates: list[np.ndarray], reader: Reader, formula: Formula
+    term: tuple[Part, ...], covariates: list[np.ndarray], reader: Reader, present: list[set[str]]
 ) -> terms.Term:
     """A factor has a reference level if the model also has the term without that factor."""
-    name, parts = ":".join(map(str, term)), [part for part in term if reader.is_factor(part)]
+    name, parts = _name(term), [part for part in term if reader.is_factor(part)]
     if not parts:
         return terms.linear(covariates[0], name=name)
-    present = [set(), *(set(map(str, other)) for other in formula.terms)]
     contrasts = [set(map(str, term)) - {str(part)} in present for part in parts]
     factors = [
         Labels.read(str(p), values, reader.levels(p, values))
@@ -144,9 +165,12 @@ def _parametric(
 
 
 def build(formula: Formula, reader: Reader, neighbours: Mapping[str, Any]) -> list[terms.Term]:
+    present = [set(), *(set(map(str, term)) for term in formula.terms)]
+    for term in formula.terms:
+        reader.find_origins(term, present)
     return [
         _special(term[0], reader.covariates(term), reader, neighbours)
         if len(term) == 1 and term[0].function in TERMS
-        else _parametric(term, reader.covariates(term), reader, formula)
+        else _parametric(term, reader.covariates(term), reader, present)
         for term in formula.terms
     ]

@@ -1,7 +1,7 @@
 """Reading the text of a column as numbers or dates, in whichever way it is spelled."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -47,6 +47,8 @@ def _number(decimal: str, cell: str) -> float:
 
 
 def _date(spelling: str | None, cell: str) -> datetime:
+    if spelling and ":" not in cell:  # A spreadsheet leaves out the time at midnight.
+        spelling = re.sub(r" %[HI]:.*", "", spelling)
     date = datetime.fromisoformat(cell) if spelling is None else datetime.strptime(cell, spelling)
     return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
 
@@ -84,19 +86,23 @@ def _convert(column: list[str], read: Callable[[list[str]], list[Any]], dtype: s
     return np.array([values.get(cell) for cell in column], dtype)
 
 
-def has_decimal_comma(cell: str) -> bool:
-    return bool(_NUMBER[","].fullmatch(cell)) and not _NUMBER["."].fullmatch(cell)
+def likely_decimal(cells: Collection[str], separator: str) -> str | None:
+    """The mark that a file's clear numbers and its separator point to, if they agree."""
+    readable = [{mark for mark in ".," if _NUMBER[mark].fullmatch(cell)} for cell in cells]
+    points, commas = {"."} in readable, {","} in readable
+    if commas:
+        return "," if not points and separator != "," else None
+    return "." if points or separator != ";" else None
 
 
-def numbers(column: list[str], decimal: str | None, commas_elsewhere: bool) -> np.ndarray:
-    """1.234 has a decimal point unless the file shows decimal commas; 1,234 alone is refused."""
+def numbers(column: list[str], decimal: str | None, likely: str | None) -> np.ndarray:
+    """The mark in 1.234 or 1,234 is a decimal one if that is `likely`, and else it is in doubt."""
 
     def read(cells: list[str]) -> list[float]:
         readers: dict[Any, Callable[[str], Any]] = {m: partial(_number, m) for m in decimal or ".,"}
         readings = _readings(cells, readers, "a number")
-        commas = any("," in cell for cell in cells)
-        if len(readings) == 2 and commas == commas_elsewhere:
-            return readings["," if commas else "."]
+        if len(readings) == 2 and likely and any(likely in cell for cell in cells):
+            return readings[likely]
         return _agreed(cells, readings, "Name the decimal mark with --decimal")
 
     return _convert(column, read, "f8")
@@ -110,8 +116,12 @@ def dates(column: list[str], spelling: str | None, *, sure: bool = True) -> np.n
         readings = _readings(
             cells, {s: partial(_date, s) for s in spellings}, "a date like the others"
         )
+        first, values = next(iter(readings.items()))
         if not sure:
-            return next(iter(readings.values()))
+            return values
+        if "%y" in str(first) and max(values, default=datetime.min).year >= 2040:
+            cell = cells[values.index(max(values))]
+            raise CellError(cell, "could be in either century. Write years with four digits")
         return _agreed(cells, readings, "Give the order with --date-format, such as %d/%m/%Y")
 
     return _convert(column, read, "M8[us]")

@@ -2,12 +2,12 @@
 
 import csv
 import glob
-import shutil
+import io
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,75 +19,66 @@ from jqr.tables import cells
 from jqr.tables.sheet import Sheet, as_sheet, folded
 
 STREAM = Path("-")
+_SEPARATORS = ";\t|,"  # A comma comes last, since in a single column it is a decimal mark.
 _PREAMBLE = 50  # Rows searched for the header.
 
 Columns = Sequence[tuple[str, np.ndarray]]
 
 
-@contextmanager
-def _on_disk(path: Path) -> Iterator[str]:
-    """DuckDB reads a file twice, so a stream is copied to one."""
-    if path != STREAM and (not path.exists() or path.is_dir()):
-        raise ValueError(f"There is no file {path}.")
-    if path != STREAM and path.is_file():
-        yield glob.escape(str(path.resolve()))
-        return
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open(0 if path == STREAM else path, "rb", closefd=path != STREAM) as stream,
-    ):
-        with Path(folder, "stream").open("wb") as copy:
-            shutil.copyfileobj(stream, copy)
-        yield glob.escape(copy.name)
-
-
 def read_sheet(
     path: Path, names: Sequence[str], decimal: str | None = None, date_format: str | None = None
 ) -> Sheet:
-    """In delimited text, the header is the first row that has the most of the `names`."""
+    """In delimited text, the header and the separator are those that show most of the `names`."""
     source, parquet = (
         "Standard input" if path == STREAM else str(path),
         path.suffix.lower() == ".parquet",
     )
+    if path != STREAM and (not path.exists() or path.is_dir()):
+        raise ValueError(f"There is no file {path}.")
     try:
-        with _on_disk(path) as file, duckdb.connect() as connection:
-            if parquet:
-                sheet = replace(as_sheet(connection.read_parquet(file).df()), source=source)
-                return replace(sheet, decimal=decimal, date_format=date_format)
-            options: dict[str, Any] = {
-                "all_varchar": True,
-                "header": False,
-                "null_padding": True,
-                "parallel": False,
-            }
-            table = connection.read_csv(file, comment="", **options).fetchall()
-    except duckdb.Error as error:
-        kind, reason = (
-            "Parquet" if parquet else "CSV in UTF-8",
-            " ".join(str(error).splitlines()[:1]),
-        )
-        raise ValueError(f"{source} cannot be read as {kind}; save it as that. {reason}") from None
-    return replace(_below_header(source, table, names), decimal=decimal, date_format=date_format)
+        if parquet:
+            with duckdb.connect() as connection:
+                sheet = as_sheet(connection.read_parquet(glob.escape(str(path.resolve()))).df())
+        else:
+            content = sys.stdin.buffer.read() if path == STREAM else path.read_bytes()
+            sheet = _delimited(source, content.decode("utf-8-sig"), names)
+    except (duckdb.Error, csv.Error, UnicodeDecodeError) as error:
+        kind, reason = "Parquet" if parquet else "CSV in UTF-8", str(error).partition("\n")[0]
+        raise ValueError(
+            f"{source} cannot be read as {kind}; save it as that ({reason})."
+        ) from None
+    return replace(sheet, source=source, decimal=decimal, date_format=date_format)
 
 
-def _below_header(source: str, table: list[tuple[str | None, ...]], names: Sequence[str]) -> Sheet:
-    rows = [[(cell or "").strip() for cell in row] for row in table]
-    if not any(map(any, rows)):
+def _delimited(source: str, text: str, names: Sequence[str]) -> Sheet:
+    """DuckDB's reader is not used: it takes decimal commas for separators, and guesses quotes."""
+
+    def split(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict)
+        return ([cell.strip() for cell in row] for row in lines if row)
+
+    def promise(row: list[str]) -> tuple[int, ...]:
+        words = sum(any(map(str.isalpha, cell)) for cell in row) if names else 0
+        return len(set(map(folded, names)) & set(map(folded, row))), words, sum(map(bool, row))
+
+    if not text.strip(_SEPARATORS + " \r\n"):
         raise ValueError(f"{source} is empty.")
-
-    def promise(row: list[str]) -> tuple[int, int]:
-        return len(set(map(folded, names)) & set(map(folded, row))), sum(map(bool, row))
-
-    top = max(range(min(len(rows), _PREAMBLE)), key=lambda at: promise(rows[at]))
+    heads = {
+        mark: list(islice(split(text[:100_000], mark, False), _PREAMBLE if names else 3))
+        for mark in _SEPARATORS
+    }
+    places = ((mark, at) for mark, head in heads.items() for at in range(len(head)))
+    separator, top = max(places, key=lambda place: promise(heads[place[0]][place[1]]))
+    rows = list(split(text, separator, True))
     header = rows[top]
     kept = [at for at in range(top + 1, len(rows)) if any(rows[at]) and rows[at] != header]
     width = max((place + 1 for place, cell in enumerate(header) if cell), default=0)
-    commas = any(cells.has_decimal_comma(cell) for at in kept[:1000] for cell in rows[at])
+    likely = cells.likely_decimal({cell for at in kept[:200] for cell in rows[at]}, separator)
 
     def column(place: int) -> np.ndarray:
-        return np.array([rows[at][place] for at in kept], object)
+        return np.array([rows[at][place] if place < len(rows[at]) else "" for at in kept], object)
 
-    sheet = Sheet(source, header[:width], column, len(kept), [at + 1 for at in kept], commas)
+    sheet = Sheet(source, header[:width], column, len(kept), [at + 1 for at in kept], likely)
     for name in names:
         sheet.find(name)
     for at in kept:
@@ -102,12 +93,14 @@ def _below_header(source: str, table: list[tuple[str | None, ...]], names: Seque
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return str(value.tolist())
     if value is None or (value == value) is not True:
         return ""
     if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
         with suppress(cells.CellError):
-            if not np.isnan(cells.numbers([value], None, "," in value)).all():
-                return value
+            cells.numbers([value], None, "," if "," in value else ".")
+            return value
         return "'" + value  # A spreadsheet would take it for a formula.
     return value
 
@@ -125,7 +118,10 @@ def _listed(values: np.ndarray) -> list[object]:
 
 
 def write_table(path: Path, columns: Columns) -> None:
-    """As Parquet or TSV if the name ends so, and otherwise as CSV."""
+    """As Parquet or TSV if the name ends so, else as CSV. A column replaces its namesakes."""
+    columns = list(
+        {name or place: (name, values) for place, (name, values) in enumerate(columns)}.values()
+    )
 
     def write(file: Any) -> None:
         rows = zip(*([name, *_listed(values)] for name, values in columns), strict=True)

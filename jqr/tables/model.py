@@ -41,6 +41,7 @@ class Model:
     formula: str
     fit: AdditiveFit
     kinds: dict[str, bool]  # Whether each plain column holds labels.
+    origins: dict[str, float]  # Of the numbers in products that are not measured from 0.
     cluster: np.ndarray | None
     library: str
 
@@ -89,7 +90,7 @@ class Model:
     def _covariates(self, new: Any) -> list[Any] | None:
         if new is None:
             return None
-        reader = Reader(as_sheet(new), self.kinds)
+        reader = Reader(as_sheet(new), self.kinds, self.origins)
         found = [reader.covariates(term) for term in self.parsed.terms]
         return [own[0] if len(own) == 1 else tuple(own) for own in found]
 
@@ -123,6 +124,8 @@ class Model:
         self, new: Any = None, weights: Any = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which rows are complete, and their residuals and weights."""
+        if new is None and weights is not None:
+            raise ValueError("weights are for new rows; pass the data too.")
         if new is None:
             y, weight = self.fit.task.response()
             used = weight > 0
@@ -185,7 +188,7 @@ class Model:
 
 def _response(formula: Formula, sheet: Sheet) -> np.ndarray:
     return checks.numbers(
-        str(formula.response), Reader(sheet, {}).read(formula.response, "numbers")
+        str(formula.response), Reader(sheet, {}, {}).read(formula.response, "numbers")
     )
 
 
@@ -226,7 +229,7 @@ def fit(
         raise ValueError("The data have no rows.")
     if neighbours is not None and not isinstance(neighbours, Mapping):
         raise ValueError('neighbours must name its column, as in neighbours={"district": edges}.')
-    reader, y = Reader(sheet, {}), _response(parsed, sheet)
+    reader, y = Reader(sheet, {}, {}), _response(parsed, sheet)
     terms = builders.build(parsed, reader, neighbours or {})
     if cluster is not None:
         cluster = Labels.read("cluster", _column(sheet, cluster, "labels")).codes
@@ -236,7 +239,7 @@ def fit(
     if isinstance(method, Boosting):
         method = replace(method, groups=_column(sheet, method.groups, "labels"))
     found = fit_terms(loss, terms, y, tau, None, None, _column(sheet, weights, "numbers"), method)
-    return Model(formula, found, reader.kinds, cluster, sheet.library)
+    return Model(formula, found, reader.kinds, reader.origins, cluster, sheet.library)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jqr import checks
-from jqr.tables.sheet import as_sheet
+from jqr.tables.sheet import as_sheet, folded
 from jqr.terms.linear import Factor, Linear
-from jqr.terms.variables import Labels, Numbers
+from jqr.terms.variables import Labels, Numbers, days
 
 if TYPE_CHECKING:
     from jqr.tables.model import Model
@@ -35,10 +35,7 @@ def effects(model: "Model", coverage: float | None, simultaneous: bool) -> dict[
             place, coverage=coverage, simultaneous=simultaneous, cluster=model.cluster
         )
         numeric = [axis for axis in grid if axis.dtype != object and not isinstance(term, Linear)]
-        numeric = [
-            axis.astype("M8[s]").astype(float) / 86_400 if axis.dtype.kind == "M" else axis
-            for axis in numeric
-        ]
+        numeric = [days(axis) if axis.dtype.kind == "M" else axis for axis in numeric]
         limits = [] if half is None else [values - half, values + half]
         parts: list[Any] = [
             name,
@@ -83,9 +80,9 @@ def _covariate(model: "Model", by: str | None, new: Any) -> np.ndarray:
         given, named = parts[0].arguments() if parts[0].function else ([parts[0]], {})
         if len(parts) == 1 and (not isinstance(term, Linear) or parts[0].column):
             for part, variable in zip([*given, *[named.get("by")]], term.variables, strict=False):
-                if str(part) == by and isinstance(variable, Labels):
+                if folded(part) == folded(by) and isinstance(variable, Labels):
                     return np.array([*variable.labels, None, None], object)[variable.codes]
-                if str(part) == by and isinstance(variable, Numbers):
+                if folded(part) == folded(by) and isinstance(variable, Numbers):
                     return variable.shown(variable.filled()).ravel()
     raise ValueError(
         f"{by!r} is no covariate of the model. To bin by another column, pass the data as new=."

@@ -12,6 +12,8 @@ from jqr import checks
 from jqr.tables import cells
 from jqr.terms.variables import canonical
 
+_FEW_LEVELS = 20
+
 
 def folded(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
@@ -24,7 +26,7 @@ class Sheet:
     column: Callable[[int], np.ndarray]
     length: int
     rows: Sequence[int] | None = None  # In a file, each row's number, not counting blank lines.
-    decimal_commas: bool = False  # Whether any cell shows one.
+    likely_decimal: str | None = "."
     decimal: str | None = None
     date_format: str | None = None
     categories: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
@@ -81,15 +83,16 @@ class Sheet:
         with self._blaming(name, text, hint):
             if dates and self._kind(text) == "dates":
                 return cells.dates(text, self.date_format)
-            return cells.numbers(text, self.decimal, self.decimal_commas)
+            return cells.numbers(text, self.decimal, self.likely_decimal)
 
     def _kind(self, text: list[str]) -> str:
         """What most of a sample of the cells are, so that a stray one is reported as such."""
         given = [cell for cell in text if cell.casefold() not in cells.MISSING]
+        many = len(set(given)) > _FEW_LEVELS
         given = given[:: 1 + len(given) // 20]
         readers: dict[str, Callable[[list[str]], Any]] = {
             "dates": lambda cell: cells.dates(cell, self.date_format, sure=False),
-            "numbers": lambda cell: cells.numbers(cell, None, "," in cell[0]),
+            "numbers": lambda cell: cells.numbers(cell, None, "," if "," in cell[0] else "."),
         }
         for kind in readers if self.date_format else reversed(readers):
             readable = 0
@@ -98,7 +101,9 @@ class Sheet:
                     readable += any(map(str.isdigit, cell)) and len(readers[kind]([cell]))
             if 2 * readable >= len(given):
                 return kind
-        return "labels"
+        # Such as 12.5% or $3: numbers in a spelling that is not read, and no factor either.
+        figures = sum(sum(map(str.isdigit, cell)) > sum(map(str.isalpha, cell)) for cell in given)
+        return "numbers" if many and 2 * figures >= len(given) else "labels"
 
     def holds_labels(self, name: str) -> bool:
         values, text = self._read(name)
@@ -148,16 +153,21 @@ def as_sheet(data: Any) -> Sheet:
 
     def column(place: int) -> np.ndarray:
         series = frame.get_column(frame.columns[place])
+        if series.dtype.is_integer() and series.null_count():  # A float would round a long one.
+            return np.array(series.to_list(), object)
         zoned = getattr(series.dtype, "time_zone", None)
         return (
             series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else series
         ).to_numpy()
 
-    ordered = frame.implementation.is_pandas()  # The categories of polars come in no chosen order.
+    def order(name: Any, kind: Any) -> Sequence[Any] | None:
+        """The categories of polars come in no chosen order, unless they are an Enum."""
+        if frame.implementation.is_pandas():
+            return list(data[name].cat.categories)
+        return list(kind.categories) if kind == nw.Enum else None
+
     categories = {
-        str(name): frame.get_column(name).cat.get_categories().to_list()
-        if ordered or kind == nw.Enum
-        else None
+        str(name): order(name, kind)
         for name, kind in frame.schema.items()
         if kind in (nw.Categorical, nw.Enum)
     }

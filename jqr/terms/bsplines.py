@@ -44,7 +44,7 @@ class Margin:
         if k > _MOST_FUNCTIONS:
             raise ValueError(f"k is {k:,}, and a spline has up to {_MOST_FUNCTIONS:,} functions.")
         if period is not None:
-            if isinstance(period, bool):
+            if isinstance(period, bool) or np.ndim(period):
                 raise ValueError("cyclic must be the period, such as 24 for the hours of a day.")
             period = checks.positive("cyclic", period) / x.scale.unit
         return Margin(knots, period, int(k), int(degree), int(order))
@@ -55,8 +55,7 @@ class Margin:
         xp, values, (low, high) = precision.xp, precision.cast(x.filled()), x.ends
         steps = precision.cast(np.arange(-self.degree, self.size + self.degree + 1))
         if self.period is not None:
-            # The phase counts from the data's own zero, so that knots do not depend on the rows.
-            phase = (values + x.scale.shift / x.scale.unit) / self.period % 1 * self.size
+            phase = (values - low) / self.period % 1 * self.size
             index, value = _evaluate(phase, steps, degree=self.degree)
             return Rows(index % self.size, value)
         if self.knots is not None:

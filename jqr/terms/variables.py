@@ -1,6 +1,7 @@
 """Covariates: numbers in standard units, and labels as codes."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -80,9 +81,13 @@ class Numbers:
         return self.shown(np.linspace(low, high, count))
 
 
+def days(dates: np.ndarray) -> np.ndarray:
+    return (dates - _EPOCH) / _DAY
+
+
 def _numbers(name: str, values: Any, matrix: bool) -> tuple[AnyArray, bool]:
     dates = checks.dates(values)
-    values = checks.not_infinite(name, values if dates is None else (dates - _EPOCH) / _DAY)
+    values = checks.not_infinite(name, values if dates is None else days(dates))
     values = Precision.of([values]).cast(values)
     values = values[:, None] if matrix and values.ndim == 1 else values
     if values.ndim != 1 + matrix or not values.size:
@@ -99,8 +104,10 @@ def _standard(values: AnyArray, scale: Scale) -> AnyArray:
 
 def canonical(label: Any) -> Label | None:
     """One spelling for 7, 7.0 and "7", and None for a missing label. "07" stays text."""
+    if isinstance(label, np.datetime64):
+        return None if np.isnat(label) else str(np.datetime_as_string(label, "auto"))
     if isinstance(label, np.generic):
-        label = str(label) if label.dtype.kind in "Mm" and label == label else label.item()
+        label = float(str(label)) if isinstance(label, np.float32) else label.item()
     if isinstance(label, str):
         text = label.strip()
         if not _PLAIN_NUMBER.fullmatch(text):
@@ -126,8 +133,20 @@ def distinct(name: str, values: Any) -> tuple[list[Label | None], np.ndarray]:
     return list(map(canonical, seen)), np.fromiter(map(seen.__getitem__, array), int, len(array))
 
 
+def _meaning(label: Label | None) -> Label | None:
+    """What two spellings can share: 5 for "05", 0.5 for "0.50", and one case for "TRUE"."""
+    if not isinstance(label, str):
+        return label
+    if re.fullmatch(r"-?\d+(\.\d*)?", label):
+        return float(label) if "." in label else int(label)
+    return label.title() if label.title() in ("True", "False") else label
+
+
 def in_order(labels: Any) -> tuple[Label, ...]:
-    return tuple(sorted(set(labels) - {None}, key=lambda label: (isinstance(label, str), label)))
+    def place(label: Label) -> tuple[Any, ...]:
+        return isinstance(_meaning(label), str), _meaning(label), str(label)
+
+    return tuple(sorted(set(labels) - {None}, key=place))
 
 
 @storable
@@ -162,6 +181,10 @@ class Labels:
             return replace(self, codes=self._search(new))
         found, places = distinct(self.name, new)
         known: dict[Label | None, int] = {label: code for code, label in enumerate(self.labels)}
+        if not known.keys() >= {*found} - {None}:  # Another spelling will do, if only one fits.
+            meanings = Counter(map(_meaning, self.labels))
+            meant = {_meaning(a): a for a in self.labels if meanings[_meaning(a)] == 1}
+            found = [a if a in known else meant.get(_meaning(a), a) for a in found]
         unknown = in_order(label for label in found if label not in known)
         if unknown and self.closed:
             raise ValueError(

@@ -18,6 +18,8 @@ def read(tmp_path, text, decimal=None, spelling=None):
         "x,größe\n1.5,-2\n2,\n3,1234.5\n",
         "\ufeffX;Größe\r\n1,5;-2\r\n2;NA\r\n;\r\n3;1.234,5\r\n",
         "Survey of 2020\n\nx\tnote\tgröße\n1.5\ta\t\u22122\n2\tb\tn/a\n\n3\tc\t1,234.5\n",
+        "x;größe\n1,5;-2,0\n2,0;\r\n3,0;1234,5\n",
+        "n,x,größe\n's-Hertogenbosch,1.5,-2\nb,2\nJones',3,1234.5\n",
         'Survey,,\n,,\n" x ",größe,\n1.5, -2 ,\n2,#N/A,\n3,1.2345E3,\n',
     ],
 )
@@ -31,6 +33,7 @@ def test_files_as_people_save_them(tmp_path, text):
         "2024-02-01|2024-02-13",
         "01/02/2024|13/02/2024",
         "2/1/2024|2/13/2024",
+        "01/02/2024|13/02/2024 00:00",
         "1 Feb 2024|13 Feb 2024",
     ],
 )
@@ -50,6 +53,9 @@ def test_dates_in_any_clear_spelling(tmp_path, days):
         ("x,size\n1,2\n", "no column 'größe'. Its columns are 'x', 'size'"),
         ("x,x,größe\n1,2,3\n", "2 columns called 'x'"),
         ("x,größe\n", "no rows"),
+        ("x;größe\n1;987\n2;1.234\n", "'1.234' could be"),
+        ("x,größe\n25/03/65,1\n26/04/85,2\n", "either century"),
+        ('x,größe\n1,"2\n3,4\n', "cannot be read as CSV"),
     ],
 )
 def test_doubts_are_named(tmp_path, text, message):

@@ -15,7 +15,9 @@ SHEET = as_sheet(
 
 
 def names(formula):
-    return [term.name for term in builders.build(parse(formula), builders.Reader(SHEET, {}), {})]
+    return [
+        term.name for term in builders.build(parse(formula), builders.Reader(SHEET, {}, {}), {})
+    ]
 
 
 def test_names_of_every_kind():

@@ -131,3 +131,37 @@ def test_a_stray_word_among_numbers_is_an_error():
         ValueError, match=r"column 'x', row 5: 'unknown' is not a number.*factor\(x\)"
     ):
         fit("y ~ x", DATA.assign(x=DATA.x.astype(object).mask(DATA.index == 5, "unknown")))
+
+
+def test_percentages_are_no_factor():
+    with pytest.raises(ValueError, match="is not a number"):
+        fit("y ~ x", DATA.assign(x=DATA.x.map("{:.1%}".format)))
+
+
+def test_an_offset_loses_no_term():
+    expected = fit("y ~ h * x").fitted
+    np.testing.assert_allclose(
+        fit("y ~ h * x", DATA.assign(x=2_460_000 + DATA.x)).fitted, expected, atol=1e-6
+    )
+    dated = fit("y ~ h * day")
+    np.testing.assert_allclose(
+        dated.predict(DATA), fit("y ~ h * day", DATA.assign(day=DATA.index)).predict()
+    )
+    with pytest.raises(ValueError, match=r"I\(x\^3\) is too nearly"):
+        fit("y ~ x + I(x^2) + I(x^3)", DATA.assign(x=2010 + 12 * DATA.x))
+
+
+def test_labels_match_in_another_spelling():
+    model = fit("y ~ re(cluster)", DATA.assign(cluster=DATA.cluster.map("{:02}".format)))
+    np.testing.assert_allclose(model.predict(DATA), model.predict())
+
+
+def test_a_level_of_one_row_has_a_wide_interval():
+    lower, upper = fit("y ~ g", DATA.assign(g=DATA.g.mask(DATA.index == 0, "alone"))).interval()
+    assert ((upper - lower)[:, 0] > 3 * (upper - lower)[:, 1]).all()
+
+
+def test_ties_do_not_depend_on_the_order_of_rows():
+    data = pd.DataFrame({"g": list("aaaabbbb"), "y": [1, 2, 3, 4, 10, 20, 30, 40]})
+    found = [jqr.fit("y ~ g", data.sample(frac=1, random_state=k)).coefficients for k in range(4)]
+    np.testing.assert_allclose(found, [found[0]] * 4, atol=1e-5)

@@ -12,7 +12,8 @@ X, U, Y = DATA["x"], DATA["u"], DATA["y"]
 GROUP = np.array(["a", "b"])[DATA["cluster"] % 2]
 CYCLE = np.eye(8) - 2 * np.roll(np.eye(8), 1, 1) + np.roll(np.eye(8), 2, 1)
 WRAPPED = (
-    BSpline.design_matrix(X % 0.7 / 0.7 * 8, np.arange(-3.0, 12), 3) @ np.eye(8)[np.arange(11) % 8]
+    BSpline.design_matrix((X - X.min()) % 0.7 / 0.7 * 8, np.arange(-3.0, 12), 3)
+    @ np.eye(8)[np.arange(11) % 8]
 )
 KNOTS = np.array([-0.3, -0.1, 0, 0.1, 0.5, 0.6, 1, 1.2, 1.3])
 B5, U5 = bsplines(X, 5), bsplines(U, 4)
