@@ -94,10 +94,10 @@ class Reader:
         parts = (str(part) for part in term if not self.is_factor(part))
         numbers = [days(values) if values.dtype.kind == "M" else values for values in numbers]
         keys = (f"{part} in {_name(term)}" for part in parts)
-        return [
-            *factors,
-            math.prod(v - self.origins.get(key, 0) for v, key in zip(numbers, keys, strict=True)),
-        ]
+        product: Any = math.prod(
+            v - self.origins.get(key, 0) for v, key in zip(numbers, keys, strict=True)
+        )
+        return [*factors, product]
 
     def find_origins(self, term: tuple[Part, ...], present: list[set[str]]) -> None:
         """In a product, measure from its median a number like a date, whose digits would be lost.
