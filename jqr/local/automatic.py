@@ -22,7 +22,8 @@ from jqr.precision import AnyArray, compiled, constant
 _WIDTHS = (0.0, 0.07, 0.14, 0.25, 0.4, 0.6, 0.9)  # In units of the typical scale.
 _ATOMS = 0.5  # With this share of ties near it, a quantile sits on atoms that smoothing would blur.
 _CAUTION = 0.1  # The share of its variance that a fit is charged for noise shared with the pilot.
-_RAW = 10  # A small sample's pilot can miss a peak, so its rows count for this share over n.
+_RAW = 10  # The rows themselves count for this share over n beside the pilot.
+_SMALL, _LARGE = 50, 400  # Between these sizes the allowances for a small sample fade out.
 _PROBES = 256  # The most points at which candidates are compared.
 
 
@@ -54,7 +55,11 @@ def _risks(
         score, curvature = _scores(pilot, level, tau, widths)
     else:
         score, curvature = (level.influence * level.curvature)[:, None], level.curvature[:, None]
-    aim = best_guess(pilot, level) + jnp.minimum(_RAW / pilot.weight.sum(), 0.5) * level.influence
+    # A small sample's pilot can miss a peak, and its narrow windows can give wild outer levels.
+    size = pilot.weight.sum()
+    small = jnp.clip((_LARGE / size - 1) / (_LARGE / _SMALL - 1), 0, 1)
+    raw = (1 - small) * _RAW / size + small * 2 * tau * (1 - tau)
+    aim = best_guess(pilot, level) + raw * level.influence
     rows = [pilot.x, level.curve, aim, level.curvature, level.noise**2]
     mass, (x, curve, aim, cost, noise) = bins.means(pilot.weight, rows)
     curvature = bins.sum(pilot.weight[:, None] * curvature)
@@ -74,7 +79,7 @@ def _risks(
         value, _ = normal.solve(height, tilt, flat)
         # One step understates the variance where few rows lie on the level's thin side.
         share = cost * normal.gain(jnp.zeros_like(value), flat)[:, :1]
-        caution = _CAUTION + 0.15 * share / (tau * (1 - tau))
+        caution = _CAUTION - 0.4 * small + (0.15 + 0.25 * small) * share / (tau * (1 - tau))
         return (mass * cost * ((value - aim) ** 2 + caution * share * noise)).sum(0)
 
     return lax.map(risk, grid / pilot.span)
