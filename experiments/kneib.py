@@ -47,12 +47,12 @@ def main():
     figure = Figure((3.4 * len(shown), 2.6 * len(METHODS)), layout="constrained")
 
     def row(name, panel):
-        (loss, method), start = METHODS[name], time.perf_counter()
+        (loss, method), start = METHODS[name], time.process_time()
         model = jqr.fit(
             formula, data[~test], LEVELS, loss=loss, method=method, neighbours={"district": edges}
         )
         cells = [
-            f"{time.perf_counter() - start:.1f}",
+            f"{time.process_time() - start:.1f}",
             *(f"{s:.4f}" for s in model.score(data[test])),
         ]
         panel.suptitle(name, fontweight="bold")
@@ -64,7 +64,7 @@ def main():
             cells += [f"{error:.3f}" for error in np.sqrt(np.mean(errors**2, 1))]
         return [name, *cells]
 
-    header = ["Method", "First call, s", *(f"Held-out loss, {tau}" for tau in LEVELS)]
+    header = ["Method", "CPU seconds", *(f"Held-out loss, {tau}" for tau in LEVELS)]
     table(
         header + [f"RMS error, {tau}" for tau in LEVELS if known],
         map(row, METHODS, figure.subfigures(len(METHODS))),

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import warnings
 
 import numpy as np
 from report import fresh_process, hardware, peak_megabytes, table
@@ -54,6 +55,7 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "The best bandwidth is at the edge")
     if options.once:
         JOBS[options.once]()
         return print(time.process_time(), peak_megabytes())
