@@ -107,7 +107,7 @@ def main():
     parser.add_argument("--data", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--limit", type=float, default=45, help="seconds after which a peer is stopped"
+        "--limit", type=float, default=120, help="seconds after which a peer is stopped"
     )
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()

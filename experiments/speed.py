@@ -8,6 +8,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -134,6 +135,7 @@ def main():
     parser.add_argument("--only-interfaces", action="store_true")
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", module="pinball")
     with tempfile.TemporaryDirectory() as folder:
         every = cases(options.seed, Path(folder))
         if options.once:
