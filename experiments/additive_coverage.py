@@ -27,7 +27,7 @@ NOISES = {
 }
 
 
-def row(engine, noise, seed):
+def row(engine, noise, seed, repeats):
     (loss, method, levels, samples), (errors, scale) = ENGINES[engine], NOISES[noise]
     model = Model(
         lambda rng: rng.uniform(size=(1000, 2)),
@@ -35,7 +35,7 @@ def row(engine, noise, seed):
         lambda x: SCALES[scale](x[:, 0]),
         ERRORS[errors],
     )
-    hits = []
+    hits, samples = [], samples * repeats
     for x, y in (model.sample([seed, k]) for k in range(samples)):
         fit = jqr.fit(
             "y ~ s(a) + s(b)",
@@ -56,10 +56,16 @@ def row(engine, noise, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=list(ENGINES), help=", ".join(ENGINES))
+    parser.add_argument("--errors", nargs="+", default=list(NOISES), choices=NOISES)
+    parser.add_argument("--repeats", type=int, default=1, help="multiplies the number of samples")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "The chains mixed poorly")
-    rows = (row(engine, noise, options.seed) for engine in options.engines for noise in NOISES)
+    rows = (
+        row(engine, noise, options.seed, options.repeats)
+        for engine in options.engines
+        for noise in options.errors
+    )
     table(["Engine", "Errors", "Samples", "Low level", "0.5", "High level"], rows)
 
 

@@ -25,10 +25,10 @@ def series(count):
     jqr.for_each(lambda x, y: jqr.local_quantile(x, y, 0.75).fitted, xs, ys)
 
 
-def additive(n, loss):
+def additive(n):
     """Kneib's model."""
     found = survey(0, n)
-    jqr.fit(found.formula, found.data, 0.05, loss=loss, neighbours={"district": found.edges})
+    jqr.fit(found.formula, found.data, 0.05, loss="expectile", neighbours={"district": found.edges})
 
 
 def clusters(count):
@@ -43,9 +43,8 @@ JOBS = {
     "selection-100000": lambda: selection(100_000),
     "selection-1000000": lambda: selection(1_000_000),
     "series-10000": lambda: series(10_000),
-    "expectile-100000": lambda: additive(100_000, "expectile"),
-    "expectile-1000000": lambda: additive(1_000_000, "expectile"),
-    "quantile-1000000": lambda: additive(1_000_000, "quantile"),
+    "expectile-100000": lambda: additive(100_000),
+    "expectile-1000000": lambda: additive(1_000_000),
     "clusters-20000": lambda: clusters(20_000),
 }
 

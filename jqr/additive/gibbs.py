@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jqr import checks
-from jqr.additive import newton, normal, sampler, tuning
+from jqr.additive import newton, normal, sampler, sandwich, tuning
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution, Task, sample_covariance
 from jqr.additive.normal import Blocks
-from jqr.additive.penalised import Penalized
 from jqr.additive.posterior import Draws, diagnose
 from jqr.additive.sampler import Draw, Posterior
 from jqr.additive.task import read_task
@@ -128,7 +127,8 @@ class Gibbs:
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
         if self.posterior == "calibrated":
-            return Penalized().covariance(task, solution, cluster)
+            member = Member(task.tau, solution.lambdas, None)
+            return each(sandwich.covariance, (task.problem, cluster), member, loss=SmoothedCheck())
         if cluster is not None:
             raise ValueError('The plain posterior ignores clusters; use posterior="calibrated".')
         draws = solution.details.theta.reshape(len(solution.theta), -1, solution.theta.shape[1])

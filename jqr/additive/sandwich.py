@@ -12,6 +12,8 @@ from jqr.additive.normal import Blocks, Factor
 from jqr.additive.tuning import Member
 from jqr.losses import Loss
 
+# Averaging over a posterior smooths the loss too: by this share of the best width, in simulations.
+_AVERAGING = 0.65
 _CLUSTERS = 64  # At a time.
 
 
@@ -32,13 +34,14 @@ def _clustered(problem: Problem, factor: Factor, score: Array, cluster: Array) -
 def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss: Loss) -> Blocks:
     """H^-1 (J + 2 scale S) H^-1: J for the noise in the scores, and S for the bias of the penalty.
 
-    An exact quantile fit has no curvature, so it borrows that of the best smoothed fit.
+    An exact quantile fit has no curvature, so it borrows that of the best smoothed fit. A
+    member without a width is a posterior mean.
     """
     design, penalty, y, weight = problem
-    assert member.width is not None
-    own = jnp.maximum(member.width, jnp.finfo(y.dtype).tiny)
     smooth = newton.solve(problem, member._replace(width=None), loss=loss)
     tau, lambdas, width = member.tau, smooth.lambdas, smooth.width
+    own = _AVERAGING * width if member.width is None else member.width
+    own = jnp.maximum(own, jnp.finfo(y.dtype).tiny)
     residual, edf = y - design.times(smooth.theta), smooth.freedom.sum()
     curvature = weight * loss.curvature(residual, tau, width)
     hessian = normal.hessian(normal.gram(design, curvature), penalty, lambdas, smooth.dropped)

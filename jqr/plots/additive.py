@@ -47,13 +47,13 @@ class _Panel:
         self.values = values.reshape(len(self.tau), -1)
         self.half = None if half is None else half.reshape(self.values.shape)
 
+    def shade(self, ax: Axes, level: int) -> Any:
+        return (self._surface if self.polygons is None else self._map)(ax, self.values[level])
+
     def draw(self, ax: Axes, level: int) -> None:
         ax = style.axes(ax)
         if self.sheets:
-            shading = (self._surface if self.polygons is None else self._map)(
-                ax, self.values[level]
-            )
-            ax.figure.colorbar(shading, ax=ax, label="effect", shrink=0.8)
+            ax.figure.colorbar(self.shade(ax, level), ax=ax, label="effect", shrink=0.8)
             ax.set_title(f"{style.plain(self.term.name)}, τ = {self.tau[level]:g}")
             return
         ax.axhline(0, color="0.8", linewidth=0.8)
@@ -171,6 +171,10 @@ def plot_model(
         panel.draw(ax, 0)
         return ax
     ax.set_axis_off()
-    for level in range(len(panel.tau)):
-        panel.draw(ax.inset_axes((level / len(panel.tau), 0, 0.75 / len(panel.tau), 1)), level)
+    ax.set_title(style.plain(term))
+    for level, tau in enumerate(panel.tau):
+        inset = ax.inset_axes((level / len(panel.tau), 0, 0.9 / len(panel.tau), 0.85))
+        shading = panel.shade(inset, level)
+        inset.set_title(f"τ = {tau:g}", fontsize="small")
+    ax.figure.colorbar(shading, ax=ax, label="effect", shrink=0.8)
     return ax

@@ -122,6 +122,7 @@ def test_summary_and_plots(model):
     figure = model.plot(polygons=squares)
     figure.canvas.draw()  # A label read as mathematics would fail here.
     assert sum(bool(ax.get_title()) for ax in figure.axes) == 9
+    assert len(model.plot("mrf(region)", Figure().add_subplot(), polygons=squares).child_axes) == 2
     ax = Figure().add_subplot()
     assert model.plot("s(x)", ax) is ax and len(ax.collections) == 2
 
