@@ -57,6 +57,7 @@ def finish(processes):
             process.kill()
 
 
+@pytest.mark.slow
 def test_several_devices_give_the_results_of_one():
     finish([start(3)])
 

@@ -57,6 +57,7 @@ def test_derivatives_match_finite_differences(kind, x64):
 
 
 @pytest.mark.parametrize("function", [jqr.additive_expectile, jqr.additive_quantile])
+@pytest.mark.slow
 def test_automatic_fits_under_vmap_and_grad_with_a_bad_member(function):
     xs, ys = (np.stack([table(120, seed)[name] for seed in range(3)]) for name in "xy")
     ys[0, 5], tau = np.nan, np.array([0.3, 0.8, 1.5])

@@ -27,7 +27,7 @@ def summary(function, arguments):
     return (fit.fitted * AT).sum() + 0.1 * fit.slope.sum()
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_derivatives_match_finite_differences(kind, x64):
     function, extra, names = KINDS[kind]
@@ -112,6 +112,7 @@ def test_numpy_data_keep_their_digits_beside_traced_arguments():
     np.testing.assert_allclose(both(200.0).fitted, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_automatic_fit_is_traceable_and_its_choice_is_constant():
     expected = jqr.local_quantile(X, Y, 0.7)
 
