@@ -74,6 +74,7 @@ def test_automatic_fits_under_vmap_and_grad_with_a_bad_member(function):
     np.testing.assert_allclose(slope.sum(1), [120, 120, 0], rtol=1e-3)  # Shifting y shifts the fit.
 
 
+@pytest.mark.slow
 def test_a_float32_exact_fit_and_its_predictions_under_jit():
     expected = jqr.additive_quantile(mixed(DATA), DATA["y"], 0.3, lambdas=1.0)
 

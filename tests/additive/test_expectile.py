@@ -61,6 +61,7 @@ def test_the_scores_match_their_definitions():
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "loo"])
+@pytest.mark.slow
 def test_the_search_finds_a_least_score(criterion):
     spline = [terms.pspline(DATA["x"])]
     fit = jqr.additive_expectile(spline, DATA["y"], 0.5, method=jqr.Penalized(criterion))

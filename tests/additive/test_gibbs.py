@@ -110,6 +110,7 @@ def test_init_and_step_run_in_a_scan(model):
     )
 
 
+@pytest.mark.slow
 def test_bayesx_is_reproduced(shared):
     data, reference = shared("india.csv"), shared("bayesx_india.json")
     splines = reference["fits"][0]["terms"][:4]
