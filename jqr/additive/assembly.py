@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jqr import checks
 from jqr.additive.design import Design, Penalty, Shape, stored_coefficients
 from jqr.precision import STATIC, AnyArray, Precision, is_traced, matmul, namespace
 from jqr.terms.base import Basis, Rows, Term, check_size
@@ -42,6 +43,10 @@ class Structure:
     places: tuple[Place, ...] = field(metadata=STATIC)
     shape: Shape = field(metadata=STATIC)
     free: tuple[int, ...] = field(metadata=STATIC)  # The coordinates without a penalty.
+
+    @property
+    def names(self) -> list[str]:
+        return checks.unique_names([term.name for term in self.terms])
 
     def design(
         self, rows: Sequence[Rows], precision: Precision, length: int, intercept: int = 1

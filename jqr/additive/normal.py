@@ -22,8 +22,8 @@ class Blocks(NamedTuple):
     cross: Array  # (groups, grouped, core)
     groups: Array  # (groups, grouped, grouped)
 
-    def plus(self, other: "Blocks", times: Array | float = 1.0) -> "Blocks":
-        return jax.tree.map(lambda a, b: a + times * b, self, other)
+    def plus(self, other: "Blocks") -> "Blocks":
+        return jax.tree.map(jnp.add, self, other)
 
     def diagonal(self) -> Array:
         return jnp.concatenate([self.core.diagonal(), self.groups.diagonal(0, 1, 2).ravel()])

@@ -71,7 +71,7 @@ class Path:
         """Each term's share of the fall in risk; with `parts`, each learner's."""
         falls, chosen = -np.nan_to_num(np.diff(self.risk)), np.asarray(self.selected)
         total = np.where(falls.sum(-1) > 0, falls.sum(-1), 1)
-        names = self.learners if parts else self._term_names()
+        names = self.learners if parts else self.fit.task.structure.names
         owner = np.arange(len(names)) if parts else self._owners()
         return {
             name: (falls * (owner[chosen] == at)).sum(-1) / total for at, name in enumerate(names)
@@ -79,9 +79,6 @@ class Path:
 
     def _owners(self) -> np.ndarray:
         return learners.plan(self.fit.task.structure, self.method.splits(self.fit.task))[0].term
-
-    def _term_names(self) -> list[str]:
-        return checks.unique_names([term.name for term in self.fit.terms])
 
     def notes(self) -> dict[str, list[AnyArray]]:
         return {"importance": list(self.importance().values())}
@@ -103,7 +100,7 @@ class Path:
         checks.require(
             "threshold", threshold, lambda t: (t > 0.5) & (t <= 1), "above 0.5 and at most 1"
         )
-        task, names, owners = self.fit.task, self._term_names(), self._owners()
+        task, names, owners = self.fit.task, self.fit.task.structure.names, self._owners()
         room = (2 * threshold - 1) * len(set(owners))
         most = int(np.sqrt(checks.positive("errors", errors) * room))
         if not most:

@@ -17,7 +17,7 @@ from jqr.local.sample import Sample, sorted_table
 from jqr.local.setting import FIT_BYTES, Setting
 from jqr.local.sweep import Fits, Method
 from jqr.local.windows import Table
-from jqr.losses import normal_density, plain_loss
+from jqr.losses import LOSSES, normal_density, plain_loss
 from jqr.parallel import memory_budget
 from jqr.precision import AnyArray, compiled, constant, namespace, portable, progress
 
@@ -141,7 +141,7 @@ def _reduce(
     traces = xp.where(spread(scored), fits.leverage, 0).sum(-1)
     spent, power = (
         mean(plain_loss(spread(sample.y) - value, tau[..., None], loss)),
-        1 + (loss != "quantile"),
+        LOSSES[loss].power,
     )
     if criterion == "cv":
         scores = spent * unit**power

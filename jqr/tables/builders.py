@@ -86,18 +86,17 @@ class Reader:
             by = [self.read(named["by"], str(kind.by))] if "by" in named else []
             return [*map(self.read, given, kind.covariates), *by]
         factors = [self.read(part, "labels") for part in term if self.is_factor(part)]
-        numbers: list[Any] = [
-            self.read(part, "either") for part in term if not self.is_factor(part)
-        ]
-        if len(term) == 1 or not numbers:
-            return factors + numbers
-        parts = (str(part) for part in term if not self.is_factor(part))
-        numbers = [days(values) if values.dtype.kind == "M" else values for values in numbers]
-        keys = (f"{part} in {_name(term)}" for part in parts)
+        parts = [part for part in term if not self.is_factor(part)]
+        if len(term) == 1 or not parts:
+            return factors + [self.read(part, "either") for part in parts]
         product: Any = math.prod(
-            v - self.origins.get(key, 0) for v, key in zip(numbers, keys, strict=True)
+            self._multiplier(part) - self.origins.get(_key(part, term), 0) for part in parts
         )
         return [*factors, product]
+
+    def _multiplier(self, part: Part) -> np.ndarray:
+        values = self.read(part, "either")
+        return days(values) if values.dtype.kind == "M" else values
 
     def find_origins(self, term: tuple[Part, ...], present: list[set[str]]) -> None:
         """In a product, measure from its median a number like a date, whose digits would be lost.
@@ -106,15 +105,17 @@ class Reader:
         """
         for part in term if len(term) > 1 else ():
             if not self.is_factor(part) and set(map(str, term)) - {str(part)} in present:
-                values = self.read(part, "either")
-                values = days(values) if values.dtype.kind == "M" else values
-                low, middle, high = np.nanquantile(values, [0.05, 0.5, 0.95])
+                low, middle, high = np.nanquantile(self._multiplier(part), [0.05, 0.5, 0.95])
                 if abs(middle) > _FAR * (high - low):
-                    self.origins[f"{part} in {_name(term)}"] = float(middle)
+                    self.origins[_key(part, term)] = float(middle)
 
 
 def _name(term: tuple[Part, ...]) -> str:
     return ":".join(map(str, term))
+
+
+def _key(part: Part, term: tuple[Part, ...]) -> str:
+    return f"{part} in {_name(term)}"
 
 
 def checked(call: Part) -> tuple[Kind, tuple[list[Part], dict[str, Part]]]:

@@ -65,7 +65,7 @@ class Model:
     @property
     def terms(self) -> list[str]:
         """Their names, in the order of `edf`."""
-        return checks.unique_names([term.name for term in self.fit.terms])
+        return self.fit.task.structure.names
 
     @cached_property
     def draws(self) -> Draws:
