@@ -15,13 +15,15 @@ from jqr.local.kernels import Kernel
 from jqr.local.lines import product
 from jqr.local.screening import NO_KEY, Screen, Terms, distance_key
 from jqr.local.walk import DOUBTFUL, MOVE, OPTIMAL, UNCOVERED, first_halt
-from jqr.local.windows import NO_ROW, Rows, Table, Target, Window, ahead, choose, join, scramble
+from jqr.local.windows import NO_ROW, Rows, Table, Target, Window, ahead, choose, join, kernel_sums, scramble
 
 # Rows on the line take their side from a symbolic jitter of y, this far below any real residual.
 _JITTER = 2.0**-80
 _MAX_STEPS = 200
 _CYCLING = 20  # Long steps seldom number more; past this the search is taken to be cycling.
 _RADIX_BITS, _RADIX_PASSES = 5, 3  # Together they locate a long step to within 1%.
+_ROUNDING = {"float64": 1e-13, "float32": 1e-6}  # Of a sum, as a share of its terms' magnitudes.
+_AMPLE = 0.02  # Rounding below this share of the candidates' weight is of no account.
 
 
 class Line(NamedTuple):
@@ -119,12 +121,13 @@ class Simplex:
             other = line.pin(1 - p).x
             gap = self._lever(line.pin(p).x, other)
             lift, hold = pulls[p] * jnp.sign(gap), weights[p] * abs(gap)
-            rounding = (1e-13 if double else 1e-6) * sizes[p]
+            rounding = _ROUNDING[zero.dtype.name] * sizes[p]
             side = jnp.where(target.point == other, 1, target.point - other) * gap
             rises = (side > 0) | (weights[1 - p] == 0)  # The fit, when this pin does.
             # A move that wins a tie gets a head start and the others a larger handicap, so that
             # rounding cannot send the line back and forth.
-            favour, handicap = jnp.where(ties, rounding, -3 * rounding), -3 * rounding
+            told = double | (hold == 0) | (rounding < 0.01 * hold)
+            favour, handicap = jnp.where(ties & told, rounding, -3 * rounding), -3 * rounding
             up = lift - hold * (1 - target.tau) + jnp.where(rises, handicap, favour)
             down = -lift - hold * target.tau + jnp.where(rises, favour, handicap)
             gain = jnp.maximum(up, down)
@@ -153,6 +156,19 @@ class Simplex:
         released = (move - MOVE) // 2 == jnp.arange(2, dtype=jnp.int32)[None]
         return self._pinned(line, choose(released & (row != NO_ROW), table.at(row), line.pins))
 
+    def _ample(self, view: Screen, line: Line, sizes: list[Array]) -> Array:
+        """Whether the candidates alone outweigh the rounding of float32 sums many times over.
+
+        In a long window that rounding swamps one pin however the sums are made, and solving on
+        the whole window would gain nothing.
+        """
+        rows = view.candidates
+        if rows.x.dtype == jnp.float64:
+            return jnp.array(False)
+        levers = [rows.weight * abs(self._lever(rows.x, line.pin(p).x)) for p in (1, 0)]
+        felt = kernel_sums(self.kernel, rows, jnp.stack(levers, 1), view.run)
+        return (_ROUNDING[rows.x.dtype.name] * jnp.stack(sizes, 1) < _AMPLE * felt).all(1)
+
     def step(
         self, table: Table, view: Screen, origin: Line, line: Line, residual: Array
     ) -> tuple[Line, Vertex, Array, Array]:
@@ -168,7 +184,8 @@ class Simplex:
         moved = self.residual(origin, line.pins)
         slope = jnp.diff(moved) / jnp.diff(line.pins.x) if self.degree else line.slope
         covered = view.covers(self.kernel, moved[:, :1] + slope * levers[1], slope)
-        verdict = jnp.where(decision.doubtful, DOUBTFUL, decision.verdict)
+        doubtful = decision.doubtful & ~self._ample(view, line, sizes)
+        verdict = jnp.where(doubtful, DOUBTFUL, decision.verdict)
         done, move = first_halt(jnp.where(covered, verdict, UNCOVERED))
 
         keys, cost = self._meetings(line, run.ahead(done, 1), move, rows, residual)
