@@ -105,6 +105,11 @@ def weights(values: Any) -> AnyArray:
     return require("weights", values, lambda w: ~(w < 0) & ~np.isinf(w), "finite and at least 0")
 
 
+def can_smooth(loss: str) -> None:
+    if loss == "expectile":
+        raise ValueError("smoothing is for quantiles: the expectile loss is smooth as it is.")
+
+
 def complete_rows(missing: AnyArray, weight: AnyArray) -> AnyArray:
     """The rows to fit: those with a positive weight and nothing missing."""
     used = ~missing & (weight > 0) & (weight < np.inf)

@@ -18,6 +18,7 @@ import numpy as np
 # An array of either library. The type checker cannot follow code that is generic over the two.
 AnyArray = Any
 STATIC = {"static": True}  # The metadata of a registered dataclass's field that is no array.
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -75,6 +76,24 @@ def scatter_sum(values: AnyArray, index: AnyArray, size: int) -> AnyArray:
     if namespace(values, index) is np:
         return np.bincount(index.ravel(), values.ravel(), size)
     return jnp.zeros(size, values.dtype).at[index].add(values)
+
+
+def choose(condition: AnyArray, yes: T, no: T) -> T:
+    """`where` over pytrees."""
+    xp = namespace(condition, yes, no)
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), yes, no)
+
+
+def concatenated(parts: Sequence[T], axis: int = 0) -> T:
+    """`concatenate` over pytrees."""
+    return jax.tree.map(lambda *arrays: namespace(arrays).concatenate(arrays, axis), *parts)
+
+
+def first_rows(flags: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The first `size` rows that are flagged, with row 0 to spare, and how many are flagged."""
+    count = jnp.cumsum(flags, dtype=jnp.int32)
+    rows, place = jnp.arange(len(flags), dtype=jnp.int32), jnp.where(flags, count - 1, size)
+    return jnp.zeros(size, jnp.int32).at[place].set(rows, mode="drop"), count[-1]
 
 
 def without_derivatives(value: Any, name: str) -> Any:

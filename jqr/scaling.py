@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jqr.archive import storable
-from jqr.precision import AnyArray, constant, namespace, portable
+from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable
 
 
 @storable
@@ -39,3 +41,15 @@ def scale_of(values: AnyArray, used: AnyArray, *, robust: bool = False) -> Scale
     else:
         exponent = xp.frexp(xp.where(used.any(), xp.maximum(high - shift, shift - low), 0))[1]
     return Scale(shift, xp.ldexp(xp.ones_like(shift), exponent))
+
+
+def standardised(
+    values: AnyArray, used: AnyArray, precision: Precision, *, robust: bool = False
+) -> tuple[AnyArray, Scale]:
+    """The values in standard units, and their scale. NumPy values are scaled before any cast."""
+    if namespace(values) is not np:
+        values = precision.cast(values)
+    elif is_traced(used):
+        used = np.isfinite(values)
+    scale = scale_of(values, used, robust=robust)
+    return precision.cast(scale.apply(values)), scale

@@ -8,17 +8,19 @@ import jax
 import numpy as np
 
 from jqr import checks
-from jqr.additive.design import Design, Penalty, Shape, stored_coefficients
-from jqr.precision import STATIC, AnyArray, Precision, is_traced, matmul, namespace
-from jqr.terms.base import Basis, Rows, Term, check_size
+from jqr.additive.chain import band_of
+from jqr.additive.design import Design, Entries, Means, Penalty, Shape, stored_coefficients
+from jqr.precision import STATIC, AnyArray, Precision, concatenated, is_traced, matmul, namespace
+from jqr.terms.base import MAX_CORE, Basis, Rows, Term, check_size
 
+MAX_ENTRIES = 300_000_000  # Stored in the design.
 MAX_CROSS = 100_000_000  # Grouped coordinates times the others.
 
 DENSE, BANDED, WIDE, GROUPED = range(4)
 
 
 class Place(NamedTuple):
-    """Where a term lies. Grouped terms are interleaved, with this `stride`."""
+    """Where a term lies. Grouped terms are interleaved."""
 
     kind: int
     stored: range  # Among the columns of the design,
@@ -48,22 +50,19 @@ class Structure:
     def names(self) -> list[str]:
         return checks.unique_names([term.name for term in self.terms])
 
-    def design(
-        self, rows: Sequence[Rows], precision: Precision, length: int, intercept: int = 1
-    ) -> Design:
-        """The design from each term's rows, padded to `length`."""
+    def design(self, rows: Sequence[Rows], precision: Precision, count: int) -> Design:
+        """The design from each term's `count` rows."""
         xp, dtype = precision
 
         def stacked(blocks: list[AnyArray], dtype: Any) -> AnyArray:
-            spare = ((0, 0), (0, length - len(blocks[0]) if blocks else 0))
-            parts = [xp.pad(xp.asarray(block, dtype).T, spare, "edge") for block in blocks]
-            return xp.concatenate([xp.zeros((0, length), dtype), *parts])
+            parts = [xp.asarray(block.T, dtype) for block in blocks]
+            return xp.concatenate([xp.zeros((0, count), dtype), *parts])
 
         laid = sorted(zip(self.places, rows, strict=True), key=lambda pair: pair[0].stored.start)
-        dense = stacked([own.value for place, own in laid if place.kind == DENSE], dtype)
+        dense = [own.value for place, own in laid if place.kind == DENSE]
         indexed = [(place.stored, own) for place, own in laid if place.kind != DENSE]
         return Design(
-            xp.concatenate([xp.full((1, length), intercept, dtype), dense]),
+            stacked([xp.ones((count, 1), dtype), *dense], dtype),
             stacked([place.start + place.step * own.index for place, own in indexed], np.int32),
             stacked([own.value for _, own in indexed], dtype),
             precision.cast(self.transform),
@@ -126,46 +125,59 @@ def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, 
     if (shape.size - core) * core > MAX_CROSS:
         raise ValueError(
             f"The largest random effect has {shape.size - core:,} coefficients and the rest of the "
-            f"model {core:,}. The limit for their product is {MAX_CROSS:,}: lower k, or drop a "
-            "term."
+            f"model {core:,}. The limit for their product is {MAX_CROSS:,}: "
+            "lower k, or drop a term."
         )
     return tuple(places[at] for at in range(len(kinds))), shape
 
 
 def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> Penalty:
     diagonals = np.zeros((sum(len(place.penalties) for place in places), shape.size))
-    links = [np.zeros((4, 0))]
+    none = np.zeros(0, np.int32)
+    links = [Entries(none, none, np.zeros(0), none)]
+    means, band = [Means(np.zeros((0, shape.size)), none)], None
     for basis, place in zip(bases, places, strict=True):
         diagonals[part(place.penalties), part(place.free)] = basis.diagonals
-        if basis.links is not None:
-            row, column, value = basis.links
-            owner = np.full(len(row), place.penalties.start)
-            links.append(
-                np.stack([row + place.free.start, column + place.free.start, value, owner])
-            )
-    row, column, value, owner = np.hstack(links)
-    return Penalty(
-        diagonals, row.astype(np.int32), column.astype(np.int32), value, owner.astype(np.int32)
-    )
+        if basis.links is None or basis.means is None:
+            continue
+        row, column, value = basis.links
+        first, owner = place.free.start, place.penalties.start
+        links.append(Entries(row + first, column + first, value, np.full_like(row, owner)))
+        weights = np.pad(basis.means, ((0, 0), (first, shape.size - place.free.stop)))
+        means.append(Means(weights, np.full(len(weights), owner, np.int32)))
+        if place.free.stop == shape.size:
+            band = band_of(basis.links, len(place.free), owner)
+    return Penalty(diagonals, concatenated(links), concatenated(means), band)
 
 
 def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
-    narrow = [(p, b.transform) for p, b in zip(places, bases, strict=True) if p.kind <= BANDED]
-    blocks: list[AnyArray] = [
-        np.ones((1, 1)),
-        *(block for _, block in sorted(narrow, key=lambda p: p[0].stored.start)),
-    ]
+    """The intercept's 1 and the narrow terms' transforms, down a diagonal."""
+    laid = sorted(zip(places, bases, strict=True), key=lambda pair: pair[0].stored.start)
+    blocks: list[AnyArray] = [np.ones((1, 1))]
+    blocks += [basis.transform for place, basis in laid if place.kind <= BANDED]
     xp, ends = namespace(blocks), np.cumsum([block.shape[1] for block in blocks]).tolist()
-    spare = [
-        ((0, 0), (end - block.shape[1], ends[-1] - end))
+    rows = (
+        xp.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end)))
         for block, end in zip(blocks, ends, strict=True)
-    ]
-    return xp.concatenate(list(map(xp.pad, blocks, spare)))
+    )
+    return xp.concatenate(list(rows))
+
+
+def _check_entries(terms: Sequence[Term], count: int) -> None:
+    if count * MAX_CORE <= MAX_ENTRIES:
+        return
+    entries = count * sum(term.first_row().rows().value.shape[1] for term in terms)
+    if entries > MAX_ENTRIES:
+        raise ValueError(
+            f"The design has {entries:,} entries that are not zero, and the limit is "
+            f"{MAX_ENTRIES:,}. Fit a sample of the rows, or fewer terms."
+        )
 
 
 def assemble(terms: Sequence[Term], weight: AnyArray) -> tuple[Structure, list[Rows]]:
     """Settle the terms on the rows that have weight. Also returns those terms' rows."""
     terms = tuple(term.settled(weight) for term in terms)
+    _check_entries(terms, len(weight))
     rows = [term.rows() for term in terms]
     bases = [term.basis(own, weight) for term, own in zip(terms, rows, strict=True)]
     places, shape = _places(rows, bases)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jqr.additive import normal
 from jqr.additive.design import Design
+from jqr.additive.gram import quadratic
 from jqr.additive.normal import Blocks
 from jqr.precision import matmul
 
@@ -17,9 +17,7 @@ _DRAWS = 2000  # Behind a simultaneous band; its critical value is then good to 
 
 def _variance(design: Design, centre: Array, covariance: Blocks) -> Array:
     pulled = covariance.times(centre)
-    variance = (
-        normal.quadratic(design, covariance) - 2 * design.times(pulled) + (centre * pulled).sum()
-    )
+    variance = quadratic(design, covariance) - 2 * design.times(pulled) + (centre * pulled).sum()
     return jnp.maximum(variance, 0)
 
 

@@ -1,7 +1,7 @@
 """Differentiable criteria for the lambdas, and their minimisation by L-BFGS."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ from jax import Array, lax
 from jqr.additive import implicit, newton, normal
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
-from jqr.additive.normal import Factor
-from jqr.additive.tuning import Member
+from jqr.additive.factor import Factor, log_determinant
+from jqr.additive.gram import gram, quadratic
+from jqr.additive.tuning import Member, left_out
 from jqr.losses import Loss
 
 SCORES = ("reml", "gcv", "loo")
 _MAX_STEPS = 40
+_LEAST_ROOM = 1e-3  # Keeps a score finite where a leverage is 1.
 _RANGE = 12.0  # How far log lambda may go from the mixed-model iteration's.
 
 
@@ -31,33 +33,36 @@ def differentiable(problem: Problem, member: Member, solution: Solution, loss: L
 @partial(jax.jit, static_argnames=("loss", "criterion"))
 def score(problem: Problem, member: Member, *, loss: Loss, criterion: str) -> Array:
     """The logarithm of a criterion in the units of the loss. The member is given in full."""
-    (design, penalty, y, weight), (tau, lambdas, width) = problem, member
+    design, penalty, y, weight = problem
+    tau, lambdas, width = member
     assert lambdas is not None and width is not None
     solution = newton.solve(*lax.stop_gradient((problem, member)), loss=loss)
     theta = differentiable(problem, member, solution, loss)
-    residual = y - design.times(theta)
-    curvature = weight * loss.curvature(residual, tau, width)
-    matrix = normal.gram(design, curvature)
+    at = y - design.times(theta), tau, width
+    matrix = gram(design, weight * loss.curvature(*at))
     hessian = normal.hessian(matrix, penalty, lambdas, solution.dropped)
-    spent = problem.mean(loss.value(residual, tau, width))
+    spent = problem.mean(loss.value(*at))
     if criterion == "reml":
         spent += (theta * penalty.times(lambdas, theta)).sum() / weight.sum()
-        volume = normal.log_determinant(hessian) - penalty.log_determinant(lambdas)
-        volume -= solution.dropped.sum().astype(y.dtype) * jnp.log(normal.HELD)
-        free = (penalty.free & ~solution.dropped).sum().astype(y.dtype)
-        volume -= free * jnp.log(
-            weight.sum() / (weight > 0).sum().astype(y.dtype)
-        )  # Weights are relative.
+        free = (penalty.free & ~solution.dropped).sum(dtype=y.dtype)
+        volume = log_determinant(hessian) - penalty.log_determinant(lambdas)
+        volume -= solution.dropped.sum(dtype=y.dtype) * jnp.log(normal.HELD)
+        # Weights are relative.
+        volume -= free * jnp.log(weight.sum() / (weight > 0).sum(dtype=y.dtype))
         return jnp.log(spent) + volume / jnp.maximum(2 * problem.rows / loss.power - free, 1)
     inverse = Factor.of(hessian).inverse()
     if criterion == "gcv":
-        room = jnp.maximum(1 - inverse.inner(matrix) / problem.rows, 1e-3)
+        room = jnp.maximum(1 - inverse.inner(matrix) / problem.rows, _LEAST_ROOM)
         return jnp.log(spent) - loss.power * jnp.log(room)
-    gain = normal.quadratic(design, inverse)
-    shift = (
-        weight * loss.slope(residual, tau, width) * gain / jnp.maximum(1 - curvature * gain, 1e-3)
-    )
-    return jnp.log(problem.mean(loss.value(residual + shift, tau, width)))
+    outside = left_out(problem, loss, at, quadratic(design, inverse), _LEAST_ROOM)
+    return jnp.log(problem.mean(loss.value(outside, tau, width)))
+
+
+class _Search(NamedTuple):
+    logs: Array
+    memory: Any
+    falling: Array
+    steps: Array
 
 
 @partial(jax.jit, static_argnames=("loss", "criterion"))
@@ -76,24 +81,23 @@ def minimise(problem: Problem, member: Member, *, loss: Loss, criterion: str) ->
         return first * jnp.exp(_RANGE * jnp.tanh(logs / _RANGE))
 
     def objective(logs: Array) -> Array:
-        found = score(
-            problem, member._replace(lambdas=lambdas(logs)), loss=loss, criterion=criterion
-        )
-        return problem.rows * found  # On the scale of a log likelihood, so that a unit step suits.
+        tried = member._replace(lambdas=lambdas(logs))
+        # On the scale of a log likelihood, so that a unit step suits.
+        return problem.rows * score(problem, tried, loss=loss, criterion=criterion)
 
-    optimiser = optax.lbfgs(
-        linesearch=optax.scale_by_zoom_linesearch(8, initial_guess_strategy="one")
-    )
+    line_search = optax.scale_by_zoom_linesearch(8, initial_guess_strategy="one")
+    optimiser = optax.lbfgs(linesearch=line_search)
 
-    def advance(state: tuple[Array, Any, Array, Array]) -> tuple[Array, Any, Array, Array]:
-        logs, memory, _, steps = state
+    def advance(now: _Search) -> _Search:
+        logs, memory, _, steps = now
         value, gradient = optax.value_and_grad_from_state(objective)(logs, state=memory)
         step, memory = optimiser.update(
             gradient, memory, logs, value=value, grad=gradient, value_fn=objective
         )
         fall = value - optax.tree.get(memory, "value")
-        return jnp.where(fall > 0, logs + step, logs), memory, fall > 1e-4, steps + 1
+        return _Search(jnp.where(fall > 0, logs + step, logs), memory, fall > 1e-4, steps + 1)
 
     zero = jnp.zeros_like(first)
-    start = zero, optimiser.init(zero), jnp.array(True), jnp.int32(0)
-    return lambdas(lax.while_loop(lambda s: s[2] & (s[3] < _MAX_STEPS), advance, start)[0])
+    start = _Search(zero, optimiser.init(zero), jnp.array(True), jnp.int32(0))
+    end = lax.while_loop(lambda now: now.falling & (now.steps < _MAX_STEPS), advance, start)
+    return lambdas(end.logs)

@@ -17,6 +17,7 @@ from jqr.precision import STATIC, AnyArray, matmul, namespace
 
 # Checking the indices of a design would take as long as using them.
 IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_LARGE_MAP = 768  # Regions from which a chain repays its compilation within a few fits.
 
 
 class Shape(NamedTuple):
@@ -56,15 +57,32 @@ class Design:
     def collect(self, values: Array) -> Array:
         """Z' values."""
         stored, narrow = self.transform.shape
-        sums = jnp.pad(
-            matmul(self.dense, values), (0, stored + self.shape.size - narrow - len(self.dense))
-        )
+        indexed = stored + self.shape.size - narrow - len(self.dense)
+        sums = jnp.pad(matmul(self.dense, values), (0, indexed))
         sums = sums.at[self.index].add(self.value * values[None], **IN_RANGE)
         return jnp.concatenate([matmul(sums[:stored], self.transform), sums[stored:]])
+
+    def padded(self) -> "Design":
+        """With the last row repeated up to the `padded_length`."""
+        if namespace(self) is not np:
+            return self
+        spare = (0, 0), (0, padded_length(self.dense.shape[1]) - self.dense.shape[1])
+        dense, index, value = (
+            np.pad(part, spare, "edge" if part.size else "constant")
+            for part in (self.dense, self.index, self.value)
+        )
+        return replace(self, dense=dense, index=index, value=value)
 
     def rows(self, which: Array) -> "Design":
         dense, index, value = (part[:, which] for part in (self.dense, self.index, self.value))
         return replace(self, dense=dense, index=index, value=value)
+
+
+def padded_length(rows: int) -> int:
+    """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
+    step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
+    # With the odd extra, the columns of a design do not all compete for one line of a CPU's cache.
+    return -(-rows // step) * step + 24
 
 
 def stored_coefficients(transform: AnyArray, theta: AnyArray) -> AnyArray:
@@ -74,14 +92,39 @@ def stored_coefficients(transform: AnyArray, theta: AnyArray) -> AnyArray:
     return namespace(own).concatenate([own, theta[..., narrow:]], -1)
 
 
-class Penalty(NamedTuple):
-    """The matrices K_j, by their diagonals and the few entries that are off them."""
+class Entries(NamedTuple):
+    """The penalties' entries that are off their diagonals, and the penalty that each is in."""
 
-    diagonals: AnyArray  # (penalties, coordinates)
     row: AnyArray
     column: AnyArray
     value: AnyArray
-    owner: AnyArray  # The penalty that each entry belongs to.
+    owner: AnyArray
+
+
+class Means(NamedTuple):
+    """The squares of these weighted sums are in the penalties too. Written out, they are dense."""
+
+    weights: AnyArray  # (means, coordinates)
+    owner: AnyArray
+
+
+class Band(NamedTuple):
+    """The links of a field that has the last coordinates, in an order that keeps them short."""
+
+    order: AnyArray  # (blocks, places): the region at each, or the number of regions if none is.
+    place: AnyArray  # Of each region.
+    within: AnyArray  # The links within each block,
+    before: AnyArray  # and those to the block before it.
+    owner: AnyArray
+
+
+class Penalty(NamedTuple):
+    """The matrices K_j."""
+
+    diagonals: AnyArray  # (penalties, coordinates)
+    links: Entries
+    means: Means
+    band: Band | None
 
     @property
     def free(self) -> AnyArray:
@@ -89,18 +132,21 @@ class Penalty(NamedTuple):
 
     def each(self, theta: Array) -> Array:
         """K_j theta for each j."""
-        linked = self.value * theta[self.column]
-        return (self.diagonals * theta[None]).at[self.owner, self.row].add(linked)
+        (row, column, value, owner), means = self.links, self.means.weights
+        linked = (self.diagonals * theta[None]).at[owner, row].add(value * theta[column])
+        return linked.at[self.means.owner].add(matmul(means, theta)[:, None] * means)
 
     def times(self, lambdas: Array, theta: Array) -> Array:
         """S theta."""
-        linked = lambdas[self.owner] * self.value * theta[self.column]
-        return (matmul(lambdas, self.diagonals) * theta).at[self.row].add(linked)
+        (row, column, value, owner), means = self.links, self.means.weights
+        total = matmul(lambdas, self.diagonals) * theta
+        total += matmul(lambdas[self.means.owner] * matmul(means, theta), means)
+        return total.at[row].add(lambdas[owner] * value * theta[column])
 
-    def ranks(self, lambdas: Array) -> Array:
-        """tr(S^+ lambda_j K_j): the rank of K_j, shared out where penalties overlap."""
+    def shares(self, lambdas: Array) -> Array:
+        """Each penalty's share of S in each coordinate. Their sum is tr(S^+ lambda_j K_j)."""
         total = matmul(lambdas, self.diagonals)
-        return lambdas * matmul(self.diagonals, jnp.where(total > 0, 1 / total, 0))
+        return lambdas[:, None] * self.diagonals * jnp.where(total > 0, 1 / total, 0)[None]
 
     def log_determinant(self, lambdas: Array) -> Array:
         """Of S on its range, up to a constant. A penalty with links has a term to itself."""
@@ -114,6 +160,19 @@ class Problem(NamedTuple):
     penalty: Penalty
     y: AnyArray
     weight: AnyArray  # With mean 1 over the rows that have any.
+
+    def chained(self, least: int = _LARGE_MAP) -> "Problem":
+        """The same problem with the regions of a banded field as its groups, if it has `least`.
+
+        An inverse then lacks its entries between regions, which a fit can spare and intervals
+        cannot.
+        """
+        entries, grouped, core, _ = self.design.shape
+        regions = 0 if self.penalty.band is None else len(self.penalty.band.place)
+        if grouped or regions < max(least, 1):
+            return self
+        shape = Shape(entries - 1, 1, core - regions, regions)
+        return self._replace(design=replace(self.design, shape=shape))
 
     def mean(self, values: Array) -> Array:
         return matmul(self.weight, values.astype(self.weight.dtype)) / self.weight.sum()

@@ -9,7 +9,7 @@ import numpy as np
 
 from jqr.additive.assembly import Structure
 from jqr.additive.design import Problem, Shape
-from jqr.additive.normal import Blocks, outer
+from jqr.additive.normal import Blocks
 from jqr.archive import storable
 from jqr.precision import STATIC, AnyArray, Precision, namespace
 from jqr.scaling import Scale
@@ -68,7 +68,7 @@ class Solution(NamedTuple):
 @partial(jax.jit, static_argnames=("shape",))
 def sample_covariance(errors: AnyArray, *, shape: Shape) -> Blocks:
     """The mean outer product of the rows."""
-    return outer(shape, errors.T / len(errors) ** 0.5)
+    return Blocks.outer(shape, errors.T / len(errors) ** 0.5)
 
 
 class Engine(Protocol):

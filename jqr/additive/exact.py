@@ -9,11 +9,13 @@ from jax import Array, lax
 from jqr.additive import interior, normal
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
+from jqr.additive.factor import aliased, factorise
+from jqr.additive.gram import gram, quadratic
 from jqr.additive.interior import Program, Vertex
 from jqr.additive.newton import spread
-from jqr.additive.normal import Blocks, Factor
+from jqr.additive.normal import Blocks
 from jqr.archive import storable
-from jqr.precision import AnyArray, anywhere
+from jqr.precision import AnyArray, anywhere, first_rows
 
 _MAX_STEPS, _BAND_STEPS, _BANDS = 200, 60, 5
 _LONG = 16_384  # Rows from which a band of them repays its compilation.
@@ -44,47 +46,50 @@ def _nearest(distance: Array, count: int) -> Array:
     return distance <= lax.fori_loop(0, 12, halve, (1e-15 * one, 1e15 * one))[0]
 
 
+class _Round(NamedTuple):
+    vertex: Vertex
+    residual: Array
+    hopeful: Array  # Whether its band was solved, if perhaps with rows outside on the wrong side.
+    number: Array
+
+
 def _on_bands(
     program: Program, inverse: Blocks, theta: Array, size: int, tolerance: Array
 ) -> Vertex:
     """Portnoy and Koenker's way: fit a sample, then only the rows whose sign is still in doubt."""
-    (design, penalty, y, weight), tau = program.problem, program.tau
-    doubt = program.distance * jnp.sqrt(jnp.maximum(normal.quadratic(design, inverse), 0))
-    row = jnp.arange(len(y), dtype=jnp.int32)
+    design, penalty, y, weight = program.problem
+    doubt = program.distance * jnp.sqrt(jnp.maximum(quadratic(design, inverse), 0))
+    # Steps of the golden ratio spread the sample evenly, and fall in with no period.
+    turns = jnp.arange(len(y), dtype=jnp.uint32) * jnp.uint32(2654435769)
+    sample = turns < jnp.uint32(2**32 * 0.98 * size / len(y))
 
-    def advance(state: tuple[Vertex, Array, Array, Array]) -> tuple[Vertex, Array, Array, Array]:
-        last, residual, _, rounds = state
-        first = rounds == 0
-        # Steps of the golden ratio spread the sample evenly, and fall in with no period.
-        sample = (row.astype(jnp.uint32) * jnp.uint32(2654435769)) < int(
-            2**32 * 0.98 * size / len(y)
-        )
-        near = _nearest(jnp.where(weight > 0, abs(residual) / doubt, jnp.inf), size)
+    def advance(last: _Round) -> _Round:
+        first = last.number == 0
+        near = _nearest(jnp.where(weight > 0, abs(last.residual) / doubt, jnp.inf), size)
         inside = jnp.where(first, sample, near)
-        place = jnp.where(inside, jnp.cumsum(inside, dtype=jnp.int32) - 1, size)
-        which = jnp.zeros(size, jnp.int32).at[place].set(row, mode="drop")
-        own = jnp.where(jnp.arange(size) < inside.sum(), weight[which], 0) * jnp.where(
-            first, len(y) / size, 1
-        )
-        signs = jnp.where(residual < 0, tau - 1, tau)
-        outside = design.collect(jnp.where(inside | first, 0, weight * signs))
+        which, count = first_rows(inside, size)
+        real = jnp.arange(size) < count
+        own = jnp.where(real, weight[which], 0) * jnp.where(first, len(y) / size, 1)
+        signs = jnp.where(last.residual < 0, program.tau - 1, program.tau)
         band = program._replace(
-            problem=Problem(design.rows(which), penalty, y[which], own), outside=outside
+            problem=Problem(design.rows(which), penalty, y[which], own),
+            outside=design.collect(jnp.where(inside | first, 0, weight * signs)),
         )
-        found = interior.solve(band, last.theta, _BAND_STEPS, jnp.where(first, 1e-2, tolerance))
-        after = y - design.times(found.theta)
-        kept = (inside | (weight == 0) | (after * signs >= 0)).all()
-        multipliers = jnp.where(inside, found.multipliers.at[place].get(mode="clip"), signs)
-        stiffness = jnp.where(inside, found.stiffness.at[place].get(mode="clip"), 0)
-        return (
-            Vertex(found.theta, multipliers, stiffness, found.solved & kept & ~first),
-            after,
-            found.solved,
-            rounds + 1,
-        )
+        enough = jnp.where(first, 1e-2, tolerance)
+        found = interior.solve(band, last.vertex.theta, _BAND_STEPS, enough)
+        residual = y - design.times(found.theta)
+        kept = (inside | (weight == 0) | (residual * signs >= 0)).all()
+        back = jnp.where(real, which, len(y))
+        multipliers = signs.at[back].set(found.multipliers, mode="drop")
+        stiffness = jnp.zeros_like(y).at[back].set(found.stiffness, mode="drop")
+        vertex = Vertex(found.theta, multipliers, stiffness, found.solved & kept & ~first)
+        return _Round(vertex, residual, found.solved, last.number + 1)
 
-    start = Vertex(theta, 0 * y, 0 * y, jnp.array(False)), y, jnp.array(True), jnp.int32(0)
-    return lax.while_loop(lambda s: ~s[0].solved & s[2] & (s[3] < _BANDS), advance, start)[0]
+    def busy(last: _Round) -> Array:
+        return ~last.vertex.solved & last.hopeful & (last.number < _BANDS)
+
+    start = _Round(Vertex(theta, 0 * y, 0 * y, jnp.array(False)), y, jnp.array(True), jnp.int32(0))
+    return lax.while_loop(busy, advance, start).vertex
 
 
 def _lowest(problem: Problem, residual: Array, tau: Array, near: Array) -> Array:
@@ -93,23 +98,21 @@ def _lowest(problem: Problem, residual: Array, tau: Array, near: Array) -> Array
     below = used & (residual < -near)
     tied = problem.mean(below) >= tau * (1 - 4 * eps)
     nearest = residual[jnp.where(used, abs(residual), jnp.inf).argmin()]
-    return jnp.where(
-        tied,
-        jnp.where(below, residual, -jnp.inf).max(),
-        jnp.where(abs(nearest) <= near, nearest, 0),
-    )
+    next_below = jnp.where(below, residual, -jnp.inf).max()
+    return jnp.where(tied, next_below, jnp.where(abs(nearest) <= near, nearest, 0))
 
 
 @jax.jit
 def solve(problem: Problem, member: tuple[Array, Array]) -> tuple[Solution, Array]:
     """The solution, and the stiffness of each row's multiplier."""
-    (design, penalty, y, weight), (tau, lambdas) = problem, member
-    eps, (centre, distance) = jnp.finfo(y.dtype).eps, spread(problem)
-    gram = normal.gram(design, weight)
-    dropped, reach = normal.aliased(gram, design, penalty), jnp.sqrt(gram.diagonal() * weight.sum())
+    design, penalty, y, weight = problem = problem.chained()
+    tau, lambdas = member
+    centre, distance = spread(problem)
+    eps, matrix = jnp.finfo(y.dtype).eps, gram(design, weight)
+    dropped, reach = aliased(matrix, design, penalty), jnp.sqrt(matrix.diagonal() * weight.sum())
     program = Program(problem, tau, lambdas, dropped, distance, reach, jnp.zeros_like(reach))
     # The start is a least-squares fit, from which outliers are held off.
-    factor = Factor.of(normal.hessian(gram, penalty, lambdas * distance, dropped))
+    factor = factorise(matrix, penalty, lambdas * distance, dropped)
     start = factor.solve(design.collect(weight * jnp.clip(y - centre, -6 * distance, 6 * distance)))
     start, tolerance = start.at[0].add(centre), jnp.asarray(eps**0.9, y.dtype)
     size = int(0.8 * (len(y) * design.shape.size) ** (2 / 3))
@@ -127,12 +130,8 @@ def solve(problem: Problem, member: tuple[Array, Array]) -> tuple[Solution, Arra
     shift = _lowest(problem, residual, tau, eps**0.6 * distance)
     theta = theta.at[0].add(shift)
     gap, error = program.errors(theta, residual - shift, vertex.multipliers)
-    gram = normal.gram(design, weight * vertex.stiffness)
-    freedom = normal.freedom(
-        Factor.of(normal.hessian(gram, penalty, lambdas, dropped)).inverse(), gram
-    )
-    duals, converged = (
-        Duals(jnp.where(weight > 0, vertex.multipliers, 0), gap),
-        (gap <= eps**0.6) & (error <= eps**0.5),
-    )
+    matrix = gram(design, weight * vertex.stiffness)
+    freedom = normal.freedom(factorise(matrix, penalty, lambdas, dropped).inverse(), matrix)
+    duals = Duals(jnp.where(weight > 0, vertex.multipliers, 0), gap)
+    converged = (gap <= eps**0.6) & (error <= eps**0.5)
     return Solution(theta, lambdas, 0 * tau, freedom, dropped, converged, duals), vertex.stiffness

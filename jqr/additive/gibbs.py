@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jqr import checks
-from jqr.additive import newton, normal, sampler, sandwich, tuning
+from jqr.additive import newton, sampler, sandwich, tuning
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution, Task, sample_covariance
+from jqr.additive.gram import gram
 from jqr.additive.normal import Blocks
 from jqr.additive.posterior import Draws, diagnose
 from jqr.additive.sampler import Draw, Posterior
@@ -127,8 +128,8 @@ class Gibbs:
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
         if self.posterior == "calibrated":
-            member = Member(task.tau, solution.lambdas, None)
-            return each(sandwich.covariance, (task.problem, cluster), member, loss=SmoothedCheck())
+            shared, members = (task.problem, cluster), (task.tau, solution._replace(details=None))
+            return each(sandwich.covariance, shared, members, loss=SmoothedCheck(), averaged=True)
         if cluster is not None:
             raise ValueError('The plain posterior ignores clusters; use posterior="calibrated".')
         draws = solution.details.theta.reshape(len(solution.theta), -1, solution.theta.shape[1])
@@ -161,7 +162,7 @@ def _prepare(
     residual = problem.y - problem.design.times(found.theta)
     density = tuning.noise(problem, loss, (residual, tau, found.width), found.freedom.sum())[0]
     scale = tau * (1 - tau) / density
-    information = density * normal.gram(problem.design, problem.weight).diagonal()
+    information = density * gram(problem.chained(0).design, problem.weight).diagonal()
     # Below these variances a term's penalised part is all but gone, so the prior may end there.
     ratios = jnp.where(penalty.diagonals > 0, penalty.diagonals / information[None], jnp.inf)
     faint = jnp.nan_to_num(scale * ratios.min(1), posinf=1.0)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jqr.additive import normal
 from jqr.additive.design import Problem
-from jqr.additive.normal import Factor
+from jqr.additive.factor import factorise
+from jqr.additive.gram import gram
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -29,8 +29,8 @@ def attach(
 @attach.defjvp
 def _attach_jvp(slope: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     (problem, lambdas, _), (theta, dropped, curvature) = lax.stop_gradient(primals)
-    gram = normal.gram(problem.design, problem.weight * curvature)
-    factor = Factor.of(normal.hessian(gram, problem.penalty, lambdas, dropped))
+    matrix = gram(problem.chained().design, problem.weight * curvature)
+    factor = factorise(matrix, problem.penalty, lambdas, dropped)
 
     # Each Newton step from the solution has length zero, and makes one more order of derivative
     # exact. A rule that called itself would be simpler, but JAX drops such rules inside a scan.

@@ -6,15 +6,14 @@ of the loss's slope, lies in [tau - 1, tau], at the end that matches the residua
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqr.additive import normal
 from jqr.additive.design import Problem
-from jqr.additive.normal import Factor
+from jqr.additive.factor import Factor, factorise
+from jqr.additive.gram import gram
 from jqr.losses import check_loss
-from jqr.precision import matmul
+from jqr.precision import choose, matmul
 
 _CAUTION = 0.99  # The share of the way to a bound that a step may go.
 
@@ -30,11 +29,10 @@ class Program(NamedTuple):
 
     def errors(self, theta: Array, residual: Array, multipliers: Array) -> tuple[Array, Array]:
         """The duality gap beyond the rounding of y, as a share; and the dual equations' error."""
-        (design, penalty, y, weight), eps = self.problem, jnp.finfo(theta.dtype).eps
-        spent, pull = (
-            weight * check_loss(residual, self.tau),
-            2 * penalty.times(self.lambdas, theta),
-        )
+        design, penalty, y, weight = self.problem
+        eps = jnp.finfo(theta.dtype).eps
+        spent = weight * check_loss(residual, self.tau)
+        pull = 2 * penalty.times(self.lambdas, theta)
         gap = (spent - weight * (multipliers * residual + 4 * eps * (abs(y) + self.distance))).sum()
         stiffness = 2 * matmul(self.lambdas, penalty.diagonals)
         size = self.reach + stiffness * (abs(theta) + eps**0.25 * self.distance)
@@ -65,76 +63,85 @@ class _Point(NamedTuple):
     def slack(self) -> Array:
         return (self.above * self.head + self.below * self.foot) / 2
 
+    def stiffness(self, distance: Array) -> Array:
+        # The floor keeps the equations' digits. It slows each multiplier, and moves no solution.
+        floor = jnp.finfo(self.theta.dtype).eps ** 0.4 * distance
+        return 1 / (self.above / self.head + self.below / self.foot + floor)
+
+
+class _State(NamedTuple):
+    point: _Point
+    solved: Array
+    sound: Array
+    steps: Array
+
+
+def _start(program: Program, theta: Array) -> _Point:
+    problem, eps = program.problem, jnp.finfo(theta.dtype).eps
+    residual = problem.y - problem.design.times(theta)
+    room = problem.mean(jnp.sqrt(abs(residual))) ** 2 + eps**0.5 * program.distance
+    # Equal multipliers that balance the rows outside, as far as they can while well inside bounds.
+    head = jnp.clip(program.tau + program.outside[0] / problem.weight.sum(), 0.12, 0.88)
+    above = jnp.maximum(residual, 0) + room * (1 - head)
+    below = jnp.maximum(-residual, 0) + room * head
+    heads = jnp.full_like(residual, head)
+    return _Point(theta, residual, above, below, heads, 1 - heads)
+
+
+def _direction(
+    program: Program, point: _Point, factor: Factor, up: Array, down: Array
+) -> tuple[_Point, Array, Array]:
+    """Toward above head = `up` and below foot = `down`, with the longest steps allowed."""
+    design, penalty, _, weight = program.problem
+    theta, residual, above, below, head, foot = point
+    stiffness = point.stiffness(program.distance)
+    target = residual - up / head + down / foot
+    score = design.collect(weight * (stiffness * target + program.tau - head)) + program.outside
+    change = factor.solve(score - 2 * penalty.times(program.lambdas, theta))
+    move = design.times(change)
+    rise = stiffness * (target - move)
+    parts = (up + above * rise) / head - above, (down - below * rise) / foot - below, -rise, rise
+    step = _Point(change, -move, *(jnp.where(weight > 0, values, 0) for values in parts))
+
+    def longest(first: Array, second: Array) -> Array:
+        return 1 / jnp.maximum(jnp.maximum(-first, -second).max() / _CAUTION, 1)
+
+    primal = longest(step.above / above, step.below / below)
+    dual = longest(step.head / head, step.foot / foot)
+    if len(program.lambdas):  # A penalty ties theta to the multipliers.
+        primal = dual = jnp.minimum(primal, dual)
+    return step, primal, dual
+
+
+def _step(program: Program, point: _Point) -> _Point:
+    """A trial step toward no slack at all says how much to aim for, and what to correct."""
+    problem, distance = program.problem, program.distance
+    design, penalty, y, weight = problem
+    eps, zero = jnp.finfo(y.dtype).eps, jnp.zeros_like(y)
+    # Along a tie nothing else holds theta, and rounding would move it.
+    matrix = gram(design, weight * (point.stiffness(distance) + eps**0.6 / distance))
+    factor = factorise(matrix, penalty, program.lambdas, program.dropped)
+    trial, primal, dual = _direction(program, point, factor, zero, zero)
+    slack = problem.mean(point.slack())
+    aim = slack * (problem.mean(point.moved(trial, primal, dual).slack()) / slack) ** 3
+    aim = jnp.maximum(aim, eps**1.25 * distance)
+    up, down = aim - trial.above * trial.head, aim - trial.below * trial.foot
+    new = point.moved(*_direction(program, point, factor, up, down))
+    return new._replace(residual=y - design.times(new.theta))  # Or rounding would add up.
+
 
 def solve(program: Program, theta: Array, steps: int, tolerance: Array | float) -> Vertex:
     """From any theta, until the duality gap is within `tolerance` of the objective."""
-    problem, tau, lambdas, dropped, distance, _, outside = program
-    (design, penalty, y, weight), eps = problem, jnp.finfo(theta.dtype).eps
-    used = weight > 0
 
-    def stiffness(point: _Point) -> Array:
-        # The floor keeps the equations' digits. It slows each multiplier, and moves no solution.
-        return 1 / (point.above / point.head + point.below / point.foot + eps**0.4 * distance)
-
-    def advance(state: tuple[_Point, Array, Array, Array]) -> tuple[_Point, Array, Array, Array]:
-        point, stiff = state[0], stiffness(state[0])
-        theta, residual, above, below, head, foot = point
-        # Along a tie nothing else holds theta, and rounding would move it.
-        gram = normal.gram(design, weight * (stiff + eps**0.6 / distance))
-        factor = Factor.of(normal.hessian(gram, penalty, lambdas, dropped))
-
-        def direction(up: Array, down: Array) -> tuple[_Point, Array, Array]:
-            """Toward above head = `up` and below foot = `down`, with the longest steps allowed."""
-            target = residual - up / head + down / foot
-            score = design.collect(weight * (stiff * target + tau - head)) + outside
-            change = factor.solve(score - 2 * penalty.times(lambdas, theta))
-            move = design.times(change)
-            rise = stiff * (target - move)
-            rows = (
-                (up + above * rise) / head - above,
-                (down - below * rise) / foot - below,
-                -rise,
-                rise,
-            )
-            step = _Point(change, -move, *(jnp.where(used, values, 0) for values in rows))
-            rates = (
-                jnp.maximum(-step.above / above, -step.below / below),
-                jnp.maximum(-step.head / head, -step.foot / foot),
-            )
-            primal, dual = (1 / jnp.maximum(rate.max() / _CAUTION, 1) for rate in rates)
-            if len(lambdas):  # A penalty ties theta to the multipliers.
-                primal = dual = jnp.minimum(primal, dual)
-            return step, primal, dual
-
-        affine, primal, dual = direction(jnp.zeros_like(y), jnp.zeros_like(y))
-        slack = problem.mean(point.slack())
-        aim = slack * (problem.mean(point.moved(affine, primal, dual).slack()) / slack) ** 3
-        aim = jnp.maximum(aim, eps**1.25 * distance)
-        new = point.moved(
-            *direction(aim - affine.above * affine.head, aim - affine.below * affine.foot)
-        )
-        new = new._replace(residual=y - design.times(new.theta))  # Or rounding would add up.
-        gap, error = program.errors(new.theta, new.residual, tau - new.head)
+    def advance(now: _State) -> _State:
+        new = _step(program, now.point)
+        gap, error = program.errors(new.theta, new.residual, program.tau - new.head)
         sound, solved = jnp.isfinite(gap + error), (gap <= tolerance) & (error <= tolerance**0.75)
-        return (
-            jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, point),
-            solved,
-            sound,
-            state[3] + 1,
-        )
+        return _State(choose(sound, new, now.point), solved, sound, now.steps + 1)
 
-    residual, one = y - design.times(theta), jnp.ones_like(y)
-    room = problem.mean(jnp.sqrt(abs(residual))) ** 2 + eps**0.5 * distance
-    # Equal multipliers that balance the rows outside, as far as they can while well inside bounds.
-    head = jnp.clip(tau + outside[0] / weight.sum(), 0.12, 0.88)
-    above, below = (
-        jnp.maximum(residual, 0) + room * (1 - head),
-        jnp.maximum(-residual, 0) + room * head,
+    start = _State(_start(program, theta), jnp.array(False), jnp.array(True), jnp.int32(0))
+    end = lax.while_loop(lambda now: ~now.solved & now.sound & (now.steps < steps), advance, start)
+    point = end.point
+    return Vertex(
+        point.theta, program.tau - point.head, point.stiffness(program.distance), end.solved
     )
-    start = _Point(theta, residual, above, below, head * one, (1 - head) * one)
-    end, solved, _, _ = lax.while_loop(
-        lambda state: ~state[1] & state[2] & (state[3] < steps),
-        advance,
-        (start, jnp.array(False), jnp.array(True), jnp.int32(0)),
-    )
-    return Vertex(end.theta, tau - end.head, stiffness(end), solved)

@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jqr.additive import normal
 from jqr.additive.assembly import GROUPED, Structure
 from jqr.additive.design import Problem
+from jqr.additive.gram import gram
+from jqr.additive.normal import Blocks
 from jqr.precision import AnyArray, anywhere, matmul
 
 
@@ -123,16 +124,17 @@ class Learners(NamedTuple):
 @jax.jit
 def build(problem: Problem, plan: Plan) -> Learners:
     design, penalty, _, weight = problem
-    gram, mean = normal.gram(design, weight), design.collect(weight) / weight.sum()
+    matrix, mean = gram(design, weight), design.collect(weight) / weight.sum()
     head = mean[: design.shape.core]
-    centred = gram.core - weight.sum() * head[:, None] * head[None]
-    rough = normal.zeros(design).penalised(penalty, jnp.ones_like(penalty.diagonals[:, 0])).core
+    centred = matrix.core - weight.sum() * head[:, None] * head[None]
+    ones = jnp.ones_like(penalty.diagonals[:, 0])
+    rough = Blocks.zeros(design.shape, weight).penalised(penalty, ones).core
     batches = []
     for own in plan.batches:
         pairs = own[:, :, None], own[:, None]
         batches.append(Batch(own, *jax.vmap(_diagonalise)(centred[pairs], rough[pairs])))
     for own in plan.diagonal:
-        data = gram.diagonal()[own]
+        data = matrix.diagonal()[own]
         unit = data.mean(1) + jnp.finfo(data.dtype).tiny
         batches.append(
             Batch(own, lax.rsqrt(data + unit[:, None]), data / (data + unit[:, None]), unit)

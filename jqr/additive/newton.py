@@ -10,21 +10,34 @@ from jax import Array, lax
 from jqr.additive import normal, tuning
 from jqr.additive.design import Problem
 from jqr.additive.engine import Solution
-from jqr.additive.normal import Blocks, Factor
+from jqr.additive.factor import aliased, factorise
+from jqr.additive.gram import Sums
+from jqr.additive.normal import Blocks
 from jqr.additive.tuning import Member, Tuner
-from jqr.losses import Loss
+from jqr.losses import Loss, Squared
+from jqr.precision import choose
 
-_MAX_STEPS = 300
+_MAX_STEPS, _MAX_TRIES = 300, 20
 
 
 class _State(NamedTuple):
     theta: Array
+    curvature: Array  # Each row's, times its weight, as it stands in
+    sums: Sums  # these.
     dropped: Array
     freedom: Array
     tuner: Tuner
     damping: Array  # The share of a safe bound on the curvature that is added to it.
     steps: Array
     converged: Array
+
+
+class _Bracket(NamedTuple):
+    length: Array
+    low: Array
+    high: Array
+    tries: Array
+    done: Array
 
 
 def spread(problem: Problem) -> tuple[Array, Array]:
@@ -48,77 +61,95 @@ def _line_search(
     residual, tau, width = at
     pull, slope = problem.weight * move, loss.slope(*at)
 
-    def search(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        length, low, high, tries, _ = state
+    def search(now: _Bracket) -> _Bracket:
+        length, low, high, tries, _ = now
         there = residual - length * move, tau, width
         left = fall + (pull * (loss.slope(*there) - slope)).sum() - length * bend
         guess = length + left / ((pull * move * loss.curvature(*there)).sum() + bend)
         low, high = jnp.where(left > 0, length, low), jnp.where(left > 0, high, length)
         middle = jnp.where(low > 0, jnp.sqrt(low * jnp.minimum(high, 16 * low)), high / 8)
         guess = jnp.where((low < guess) & (guess < jnp.minimum(high, 4 * length)), guess, middle)
-        done = ~(abs(left) > 0.25 * fall) | (tries >= 20)
-        return jnp.where(done, length, guess), low, high, tries + 1, done
+        done = ~(abs(left) > 0.25 * fall) | (tries >= _MAX_TRIES)
+        return _Bracket(jnp.where(done, length, guess), low, high, tries + 1, done)
 
     one = jnp.ones_like(fall)
-    start: tuple[Array, ...] = one, 0 * one, jnp.inf * one, jnp.int32(0), ~(fall > 0)
-    return lax.while_loop(lambda state: ~state[-1], search, start)[0]
+    start = _Bracket(one, 0 * one, jnp.inf * one, jnp.int32(0), ~(fall > 0))
+    return lax.while_loop(lambda now: ~now.done, search, start).length
+
+
+def _reweighted(problem: Problem, loss: Loss, at: tuple[Array, ...], now: _State) -> _State:
+    design = problem.design
+    if loss == Squared():  # Only a row that has changed sides has a new curvature.
+        curvature = problem.weight * loss.curvature(*at)
+        sums = now.sums.changed(design, curvature - now.curvature)
+    else:
+        curvature = problem.weight * (loss.curvature(*at) + now.damping * loss.bound(*at))
+        sums = Sums.empty(design).added(design, curvature)
+    return now._replace(curvature=curvature, sums=sums)
 
 
 @partial(jax.jit, static_argnames=("loss", "calibrated"))
 def solve(problem: Problem, member: Member, *, loss: Loss, calibrated: bool = True) -> Solution:
     """Minimise the loss plus penalties. Each factorisation serves a step of theta and of tuning."""
-    design, penalty, y, weight = problem
-    eps, (centre, distance) = jnp.finfo(y.dtype).eps, spread(problem)
+    design, penalty, y, weight = problem = problem.chained()
+    eps = jnp.finfo(y.dtype).eps
+    centre, distance = spread(problem)
 
-    def begin(now: _State, gram: Blocks) -> _State:
-        tuner = now.tuner.started(gram, penalty)
-        return now._replace(dropped=normal.aliased(gram, design, penalty), tuner=tuner)
+    def begin(now: _State, gram: Blocks) -> tuple[Array, Tuner]:
+        return aliased(gram, design, penalty), now.tuner.started(gram, penalty)
 
     def advance(now: _State) -> _State:
         residual = y - design.times(now.theta)
         at = residual, member.tau, now.tuner.width
-        damping = now.damping * loss.bound(*at) if loss.power == 1 else 0
-        curvature = weight * (loss.curvature(*at) + damping)
-        gram = normal.gram(design, curvature)
-        now = lax.cond(now.steps == 0, begin, lambda now, _: now, now, gram)
+        now = _reweighted(problem, loss, at, now)
+        gram = now.sums.gram(design)
+        dropped, tuner = lax.cond(
+            now.steps == 0, begin, lambda now, _: (now.dropped, now.tuner), now, gram
+        )
 
-        lambdas = now.tuner.lambdas if member.lambdas is None else member.lambdas
-        factor = Factor.of(normal.hessian(gram, penalty, lambdas, now.dropped))
+        lambdas = tuner.lambdas if member.lambdas is None else member.lambdas
+        factor = factorise(gram, penalty, lambdas, dropped)
         score = design.collect(weight * loss.slope(*at)) - 2 * penalty.times(lambdas, now.theta)
         direction = factor.solve(score)
         move, fall = design.times(direction), (score * direction).sum()
-        rounding = (curvature * (16 * eps * (abs(y - residual) + distance)) ** 2).sum()
-        small = fall <= eps * (curvature * residual**2).sum() + rounding
+        rounding = eps * residual**2 + (16 * eps * (abs(y - residual) + distance)) ** 2
+        small = fall <= (now.curvature * rounding).sum()
         bend = 2 * (direction * penalty.times(lambdas, direction)).sum()
         length = _line_search(problem, loss, at, move, jnp.where(small, 0, fall), bend)
         theta = now.theta + length * direction
 
         def measure() -> tuple[Array, Tuner]:
-            inverse = factor.inverse()
-            freedom = normal.freedom(inverse, gram)
-            fit = tuning.Progress(
-                theta, residual - length * move, inverse, freedom.sum(), now.steps
-            )
-            tuner = tuning.retune(problem, loss, member, now.tuner, fit, calibrated)
-            return freedom, jax.tree.map(partial(jnp.where, now.tuner.active), tuner, now.tuner)
+            freedom = normal.freedom(factor.inverse(), gram)
+            fit = tuning.Progress(theta, residual - length * move, factor, freedom, now.steps)
+            retuned = tuning.retune(problem, loss, member, tuner, fit, calibrated)
+            return freedom, choose(tuner.active, retuned, tuner)
 
-        freedom, tuner = lax.cond(
-            now.tuner.active | small, measure, lambda: (now.freedom, now.tuner)
-        )
-        damping = jnp.clip(now.damping * jnp.where(length < 0.5, 30, 0.03), 1e-6, 1)
-        return _State(
-            theta, now.dropped, freedom, tuner, damping, now.steps + 1, small & ~tuner.active
+        freedom, retuned = lax.cond(tuner.active | small, measure, lambda: (now.freedom, tuner))
+        return now._replace(
+            theta=theta,
+            dropped=dropped,
+            freedom=freedom,
+            tuner=retuned,
+            damping=jnp.clip(now.damping * jnp.where(length < 0.5, 30, 0.03), 1e-6, 1),
+            steps=now.steps + 1,
+            converged=small & ~retuned.active,
         )
 
     def busy(now: _State) -> Array:
         return ~now.converged & (now.steps < _MAX_STEPS) & ~jnp.isnan(now.theta[0])
 
-    zero, tuner = (
-        jnp.zeros(design.shape.size, y.dtype),
-        Tuner.first(penalty, loss, member, distance),
+    zero = jnp.zeros(design.shape.size, y.dtype)
+    start = _State(
+        theta=zero.at[0].set(centre),
+        curvature=jnp.zeros_like(y),
+        sums=Sums.empty(design),
+        dropped=zero > 0,
+        freedom=zero,
+        tuner=Tuner.first(penalty, loss, member, distance),
+        damping=jnp.full_like(distance, 0.1),
+        steps=jnp.int32(0),
+        converged=jnp.array(False),
     )
-    damping, no = jnp.full_like(distance, 0.1), jnp.array(False)
-    start = _State(zero.at[0].set(centre), zero > 0, zero, tuner, damping, jnp.int32(0), no)
     end = lax.while_loop(busy, advance, start)
     lambdas = end.tuner.lambdas if member.lambdas is None else member.lambdas
     width = (loss.power == 1) * (end.tuner.width if member.width is None else member.width)

@@ -54,34 +54,28 @@ class Penalized:
         if not is_traced(sharp) and not np.any(sharp):
             return self._smooth(task.problem, member, loss)
         if task.lambdas is None:  # The lambdas are chosen on the best smoothed loss.
-            chosen = self._smooth(
-                constant(task.problem), constant(member._replace(width=None)), loss
-            )
-            member = member._replace(lambdas=chosen.lambdas)
+            problem, asked = constant((task.problem, member._replace(width=None)))
+            member = member._replace(lambdas=self._smooth(problem, asked, loss).lambdas)
         rough = each(_exact, (task.problem,), (task.tau, member.lambdas), derivatives=xp is jnp)
         if not is_traced(sharp) and np.all(sharp):
             return rough
-        smooth = self._smooth(
-            task.problem, member._replace(width=xp.where(sharp, 1, task.width)), loss
-        )
-        return jax.tree.map(
-            lambda a, b: xp.where(xp.reshape(sharp, (-1,) + (1,) * (a.ndim - 1)), a, b),
-            rough._replace(details=None),
-            smooth,
-        )
+        member = member._replace(width=xp.where(sharp, 1, task.width))
+        smooth = self._smooth(task.problem, member, loss)
+
+        def own(if_sharp: AnyArray, otherwise: AnyArray) -> AnyArray:
+            flags = xp.reshape(sharp, (-1,) + (1,) * (if_sharp.ndim - 1))
+            return xp.where(flags, if_sharp, otherwise)
+
+        return jax.tree.map(own, rough._replace(details=None), smooth)
 
     def _smooth(self, problem: Problem, member: Member, loss: Loss) -> Solution:
-        options: dict[str, Any] = {
-            "loss": loss,
-            "criterion": self.criterion if member.lambdas is None else "calibrated",
-        }
-        return each(
-            _smooth, (problem,), member, derivatives=isinstance(problem.y, jax.Array), **options
-        )
+        criterion = self.criterion if member.lambdas is None else "calibrated"
+        in_jax = isinstance(problem.y, jax.Array)
+        return each(_smooth, (problem,), member, loss=loss, criterion=criterion, derivatives=in_jax)
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
-        member = Member(task.tau, solution.lambdas, solution.width)
-        return each(sandwich.covariance, (task.problem, cluster), member, loss=LOSSES[task.loss])
+        members = task.tau, solution._replace(details=None)
+        return each(sandwich.covariance, (task.problem, cluster), members, loss=LOSSES[task.loss])
 
     def details(self, fit: Any) -> exact.Duals | None:
         return fit.certificate
@@ -103,10 +97,8 @@ def _smooth(
     found = newton.solve(fixed, asked, loss=loss, calibrated=criterion not in ("schall", "reml"))
     if criterion in criteria.SCORES:
         asked = Member(asked.tau, found.lambdas, found.width)
-        asked = asked._replace(
-            lambdas=criteria.minimise(fixed, asked, loss=loss, criterion=criterion)
-        )
-        found = newton.solve(fixed, asked, loss=loss)
+        lambdas = criteria.minimise(fixed, asked, loss=loss, criterion=criterion)
+        found = newton.solve(fixed, asked._replace(lambdas=lambdas), loss=loss)
     if not derivatives:
         return found
     return found._replace(theta=criteria.differentiable(problem, member, found, loss))
@@ -121,9 +113,8 @@ def _exact(problem: Problem, member: tuple[Array, Array], *, derivatives: bool) 
     solved = lax.stop_gradient(problem.y - problem.design.times(found.theta))
     arguments = tau - lax.stop_gradient(tau) + found.details.multipliers, stiffness, solved
     inputs = problem, lambdas, arguments
-    return found._replace(
-        theta=implicit.attach(_held, inputs, (found.theta, found.dropped, stiffness))
-    )
+    theta = implicit.attach(_held, inputs, (found.theta, found.dropped, stiffness))
+    return found._replace(theta=theta)
 
 
 def _held(residual: Array, multipliers: Array, stiffness: Array, solved: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jqr.additive.exact import Duals
 from jqr.additive.normal import Blocks
 from jqr.additive.shortfall import shortfall
 from jqr.additive.snapshot import Snapshot
-from jqr.additive.task import Request, cluster_codes, padded_length
+from jqr.additive.task import Request, cluster_codes
 from jqr.parallel import each
 from jqr.precision import AnyArray, Precision, constant, is_traced, matmul, namespace
 from jqr.terms.base import Rows, Term
@@ -101,10 +101,10 @@ class AdditiveFit:
         for any dependence within a cluster.
         """
         design, curves = (self.task.problem.design, self.fitted) if new is None else self._at(new)
-        half = self._half_widths(
-            design, np.zeros(design.shape.size), coverage, simultaneous, cluster
-        )
-        curves, half = self._uncrossed(curves), half[..., : curves.shape[-1]]
+        centre, curves = np.zeros(design.shape.size), self._uncrossed(curves)
+        design = design if new is None else design.padded()
+        half = self._half_widths(design, centre, coverage, simultaneous, cluster)
+        half = half[..., : curves.shape[-1]]
         return curves - half, curves + half
 
     def effect(
@@ -125,15 +125,17 @@ class AdditiveFit:
         count = len(grid[0])
         rows = [_silent(other.first_row().rows(), count) for other in self.terms]
         rows[place] = term.rows()
-        design = structure.design(rows, precision, padded_length(count, precision), intercept=0)
+        design = structure.design(rows, precision, count)
+        but_intercept = precision.cast(np.arange(len(design.dense)) > 0)[:, None]
+        design = replace(design, dense=design.dense * but_intercept)
         centre = np.zeros(structure.shape.size)
         if structure.centres[place] is not None:
             centre[part(structure.places[place].free)] = structure.centres[place]
         theta = self.solution.theta * precision.cast(self.task.y_scale.unit)
-        values = _times(design, theta)[:, :count] - matmul(theta, precision.cast(centre))[:, None]
+        values = _times(design, theta) - matmul(theta, precision.cast(centre))[:, None]
         if coverage is None:
             return grid, self.batched(values), None
-        half = self._half_widths(design, centre, coverage, simultaneous, cluster)
+        half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
         return grid, self.batched(values), half[..., :count]
 
     def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> AnyArray:
@@ -155,21 +157,18 @@ class AdditiveFit:
         return crossing.rearrange(curves, self.request.tau, self.tau.shape)
 
     def _at(self, new: Sequence[Any]) -> tuple[Design, AnyArray]:
-        if not isinstance(new, list | tuple) or len(new) != len(self.terms):
-            raise ValueError(
-                f"Pass a list with the covariates of each of the {len(self.terms)} terms."
-            )
+        wanted = len(self.terms)
+        if not isinstance(new, list | tuple) or len(new) != wanted:
+            raise ValueError(f"Pass a list with the covariates of each of the {wanted} terms.")
         terms = [term.at(values) for term, values in zip(self.terms, new, strict=True)]
         count, *others = {len(term.missing()) for term in terms} or {1}
         if others:
             raise ValueError("The new covariates must all have the same number of rows.")
         leaves = [leaf for leaf in jax.tree.leaves(terms) if isinstance(leaf, jax.Array)]
         precision = Precision.of([self.task.problem.y, *leaves])
-        rows = [term.rows() for term in terms]
-        design = self.task.structure.design(rows, precision, padded_length(count, precision))
-        return design, self.batched(
-            _curves(self.request, terms, design, self.solution.theta, count)
-        )
+        design = self.task.structure.design([term.rows() for term in terms], precision, count)
+        curves = _curves(self.request, terms, design, self.solution.theta, count)
+        return design, self.batched(curves)
 
     def _covariance(self, cluster: Any) -> Blocks:
         codes = None if cluster is None else cluster_codes(self.task, cluster, "cluster")
@@ -187,9 +186,8 @@ class AdditiveFit:
     ) -> AnyArray:
         cast = Precision.of([design.value], [coverage]).cast
         shared = constant((design, cast(centre), cast(checks.coverage(coverage))))
-        half = each(
-            bands.half_widths, shared, self._covariance(cluster), simultaneous=bool(simultaneous)
-        )
+        covariance = self._covariance(cluster)
+        half = each(bands.half_widths, shared, covariance, simultaneous=bool(simultaneous))
         return self.batched(half * cast(self.task.y_scale.unit))
 
     def __repr__(self) -> str:
@@ -200,9 +198,8 @@ class AdditiveFit:
         lines = [f"{kind} of {checks.count(self.task.rows, 'row')} on {names}"]
         lines.append(f"{'tau':>8} {'edf':>8} {'smoothing':>11} {'converged':>10}")
         columns = map(np.ravel, (self.tau, self.edf.sum(-1) + 1, self.smoothing, self.converged))
-        lines += [
-            f"{a:8.4g} {b:8.1f} {c:11.4g} {d!s:>10}" for a, b, c, d in zip(*columns, strict=True)
-        ]
+        for tau, edf, smoothing, converged in zip(*columns, strict=True):
+            lines.append(f"{tau:8.4g} {edf:8.1f} {smoothing:11.4g} {converged!s:>10}")
         return "\n".join(lines)
 
 
@@ -224,9 +221,8 @@ def _curves(
     precision, known = Precision.of([values]), request.sound[:, None]
     for term in terms:
         known = known & ~term.missing()[None]
-    return precision.xp.where(
-        known, jax.tree.map(precision.cast, request.task.y_scale).undo(values), np.nan
-    )
+    y_scale = jax.tree.map(precision.cast, request.task.y_scale)
+    return precision.xp.where(known, y_scale.undo(values), np.nan)
 
 
 def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFit:
@@ -237,20 +233,19 @@ def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFi
     def shaped(values: AnyArray) -> AnyArray:
         return xp.reshape(values, request.batch + values.shape[1:])
 
-    edf = [
-        solution.freedom[:, part(place.free)].sum(1, keepdims=True) for place in structure.places
-    ]
+    fitted = _curves(request, structure.terms, task.problem.design, solution.theta, task.rows)
+    coefficients = xp.concatenate(task.published(solution.theta), -1)
+    lambdas = solution.lambdas if task.lambdas is None else task.lambdas
+    edf = [solution.freedom[:, part(at.free)].sum(1, keepdims=True) for at in structure.places]
     return AdditiveFit(
-        shaped(_curves(request, structure.terms, task.problem.design, solution.theta, task.rows)),
-        shaped(
-            xp.where(sound[:, None], xp.concatenate(task.published(solution.theta), -1), np.nan)
-        ),
-        shaped((solution.lambdas if task.lambdas is None else task.lambdas) * task.lambda_unit),
-        shaped(xp.concatenate([solution.freedom[:, :0], *edf], 1)),
-        shaped(solution.converged & sound),
-        shaped(task.tau),
-        shaped(solution.width * task.precision.cast(task.y_scale.unit)),
-        request,
-        solution,
-        method,
+        fitted=shaped(fitted),
+        coefficients=shaped(xp.where(sound[:, None], coefficients, np.nan)),
+        lambdas=shaped(lambdas * task.lambda_unit),
+        edf=shaped(xp.concatenate([solution.freedom[:, :0], *edf], 1)),
+        converged=shaped(solution.converged & sound),
+        tau=shaped(task.tau),
+        smoothing=shaped(solution.width * task.precision.cast(task.y_scale.unit)),
+        request=request,
+        solution=solution,
+        method=method,
     )

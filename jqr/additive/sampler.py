@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from jqr.additive import normal
 from jqr.additive.design import Penalty, Problem
-from jqr.additive.normal import Factor
+from jqr.additive.factor import factorise
+from jqr.additive.gram import gram
 from jqr.archive import storable
 from jqr.losses import check_loss
 from jqr.precision import matmul
@@ -52,19 +52,19 @@ def _coefficients(
     key: Array, problem: Problem, model: Posterior, state: Draw, residual: Array
 ) -> Array:
     """All coefficients at once, since terms that compete would mix badly one at a time."""
-    (design, penalty, _, weight), k = problem, model.tau * (1 - model.tau)
+    (design, penalty, _, weight), k = problem.chained(0), model.tau * (1 - model.tau)
     rows_key, noise_key = jax.random.split(key)
     own = state.scale / jnp.where(weight > 0, weight, 1)
     precision = weight * k / (2 * state.scale * _mixing(rows_key, residual, k, own))
     score = design.collect(precision * residual + weight * (model.tau - 0.5) / state.scale)
     score -= penalty.times(1 / state.variances, state.theta)
-    matrix = normal.gram(design, precision)
-    factor = Factor.of(normal.hessian(matrix, penalty, 0.5 / state.variances, model.dropped))
-    noise = jax.random.normal(noise_key, (len(score), 1), score.dtype)
+    factor = factorise(gram(design, precision), penalty, 0.5 / state.variances, model.dropped)
+    toward = factor.forward(score[:, None])
+    noise = jax.random.normal(noise_key, toward.shape, score.dtype)
     # Adler's overrelaxation offsets the slowness that the mixture brings at outer levels. It slows
     # the variances, which are the slowest at central ones.
     overshoot = 0.8 * abs(1 - 2 * model.tau)
-    step = (1 + overshoot) * factor.forward(score[:, None]) + jnp.sqrt(1 - overshoot**2) * noise
+    step = (1 + overshoot) * toward + jnp.sqrt(1 - overshoot**2) * noise
     return jnp.where(model.dropped, 0, state.theta + factor.backward(step)[:, 0])
 
 
@@ -81,7 +81,7 @@ def _variances(key: Array, penalty: Penalty, model: Posterior, state: Draw) -> A
     rates = model.rates + matmul(penalty.each(state.theta), state.theta) / 2
 
     def shapes(variances: Array) -> Array:
-        return model.shape + penalty.ranks(1 / variances) / 2
+        return model.shape + penalty.shares(1 / variances).sum(1) / 2
 
     def odds(new: Array, old: Array) -> Array:
         shape = shapes(old)
@@ -104,16 +104,17 @@ def _stretched(penalty: Penalty, theta: Array, logs: Array) -> Array:
     The links' share is the exponential of a matrix of trace 0, between two halves of the rest. So
     the Jacobian is exp(sum logs), and the opposite `logs` undo the move.
     """
-    if not len(penalty.value):
+    row, column, value, owner = penalty.links
+    if not len(value):
         return theta * jnp.exp(logs)
     half = jnp.exp(logs / 2)
-    pulls = logs[penalty.row] * penalty.value / penalty.diagonals[penalty.owner, penalty.row]
+    pulls = logs[row] * value / penalty.diagonals[owner, row]
 
     def nest(power: Array, total: Array) -> Array:
         return (
             (half * theta)
-            .at[penalty.row]
-            .add(pulls * total[penalty.column] / (_SERIES - power).astype(theta.dtype))
+            .at[row]
+            .add(pulls * total[column] / (_SERIES - power).astype(theta.dtype))
         )
 
     return half * lax.fori_loop(0, _SERIES, nest, half * theta)

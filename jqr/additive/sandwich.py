@@ -8,60 +8,69 @@ from jax import Array, lax
 
 from jqr.additive import newton, normal, tuning
 from jqr.additive.design import Problem
-from jqr.additive.normal import Blocks, Factor
+from jqr.additive.engine import Solution
+from jqr.additive.factor import Factor
+from jqr.additive.gram import gram, quadratic
+from jqr.additive.normal import Blocks
 from jqr.additive.tuning import Member
-from jqr.losses import Loss
+from jqr.losses import Loss, Squared
 
 # Averaging over a posterior smooths the loss too: by this share of the best width, in simulations.
 _AVERAGING = 0.65
 _CLUSTERS = 64  # At a time.
+_LEAST_ROOM = 0.01  # A row whose leverage is nearer than this to 1 is fitted exactly.
 
 
 def _clustered(problem: Problem, factor: Factor, score: Array, cluster: Array) -> Blocks:
-    count = cluster.max() + 1
+    design, count = problem.design, cluster.max() + 1
 
     def add(step: Array, total: Blocks) -> Blocks:
         own = step * _CLUSTERS + jnp.arange(_CLUSTERS, dtype=cluster.dtype)
-        sums = lax.map(lambda one: problem.design.collect(jnp.where(cluster == one, score, 0)), own)
-        return total.plus(
-            normal.outer(problem.design.shape, factor.backward(factor.forward(sums.T)))
-        )
+        sums = lax.map(lambda one: design.collect(jnp.where(cluster == one, score, 0)), own)
+        return total.plus(Blocks.outer(design.shape, factor.backward(factor.forward(sums.T))))
 
-    return lax.fori_loop(0, -(-count // _CLUSTERS), add, normal.zeros(problem.design))
+    return lax.fori_loop(0, -(-count // _CLUSTERS), add, Blocks.zeros(design.shape, score))
 
 
-@partial(jax.jit, static_argnames=("loss",))
-def covariance(problem: Problem, cluster: Array | None, member: Member, *, loss: Loss) -> Blocks:
+@partial(jax.jit, static_argnames=("loss", "averaged"))
+def covariance(
+    problem: Problem,
+    cluster: Array | None,
+    member: tuple[Array, Solution],
+    *,
+    loss: Loss,
+    averaged: bool = False,
+) -> Blocks:
     """H^-1 (J + 2 scale S) H^-1: J for the noise in the scores, and S for the bias of the penalty.
 
-    An exact quantile fit has no curvature, so it borrows that of the best smoothed fit. A
-    member without a width is a posterior mean.
+    `member` holds a level and its fit, which with `averaged` is a posterior mean. An exact
+    quantile fit has no curvature, so quantiles borrow that of the best smoothed fit.
     """
     design, penalty, y, weight = problem
-    smooth = newton.solve(problem, member._replace(width=None), loss=loss)
-    tau, lambdas, width = member.tau, smooth.lambdas, smooth.width
-    own = _AVERAGING * width if member.width is None else member.width
-    own = jnp.maximum(own, jnp.finfo(y.dtype).tiny)
-    residual, edf = y - design.times(smooth.theta), smooth.freedom.sum()
-    curvature = weight * loss.curvature(residual, tau, width)
-    hessian = normal.hessian(normal.gram(design, curvature), penalty, lambdas, smooth.dropped)
+    tau, fit = member
+    smooth = fit
+    if loss != Squared():
+        smooth = newton.solve(problem, Member(tau, fit.lambdas, None), loss=loss)
+    residual = y - design.times(smooth.theta)
+    at = residual, tau, smooth.width
+    curvature = weight * loss.curvature(*at)
+    hessian = normal.hessian(gram(design, curvature), penalty, fit.lambdas, smooth.dropped)
     factor = Factor.of(hessian)
-    gain = normal.quadratic(design, factor.inverse())
-    shift = (
-        weight * loss.slope(residual, tau, width) * gain / jnp.maximum(1 - curvature * gain, 0.01)
-    )
-    score = weight * loss.slope(residual + shift, tau, own)
-    if loss.power == 1 and cluster is None:  # Its variance is the same in every row.
-        score = weight * jnp.sqrt(problem.mean(loss.slope(residual + shift, tau, own) ** 2))
-    else:  # A row that is fitted exactly shows nothing of its noise, and takes the mean.
-        score = jnp.where(curvature * gain > 0.99, jnp.sqrt(problem.mean(score**2)), score)
+    gain = quadratic(design, factor.inverse())
 
-    scale = tuning.noise(problem, loss, (residual, tau, width), edf)[1]
+    width = _AVERAGING * smooth.width if averaged else fit.width
+    outside = tuning.left_out(problem, loss, at, gain, _LEAST_ROOM)
+    slope = loss.slope(outside, tau, jnp.maximum(width, jnp.finfo(y.dtype).tiny))
+    if loss != Squared() and cluster is None:  # Its variance is the same in every row.
+        score = weight * jnp.sqrt(problem.mean(slope**2))
+    else:  # A row that is fitted exactly shows nothing of its noise, and takes the mean.
+        typical = jnp.sqrt(problem.mean((weight * slope) ** 2))
+        score = jnp.where(curvature * gain > 1 - _LEAST_ROOM, typical, weight * slope)
+
     # Each cluster pulls the fit toward itself, which hides about its own share of the noise.
-    filling = normal.gram(
-        design, score**2 / (1 if cluster is None else (cluster.max() + 1).astype(y.dtype))
-    )
-    filling = filling.penalised(penalty, 2 * scale * lambdas)
+    clusters = 1 if cluster is None else (cluster.max() + 1).astype(y.dtype)
+    _, scale = tuning.noise(problem, loss, at, smooth.freedom.sum())
+    filling = gram(design, score**2 / clusters).penalised(penalty, 2 * scale * fit.lambdas)
     total = jax.jvp(lambda matrix: Factor.of(matrix).inverse(), (hessian,), (filling,))[1]
     total = jax.tree.map(jnp.negative, total)
     return total if cluster is None else total.plus(_clustered(problem, factor, score, cluster))

@@ -35,51 +35,38 @@ class Snapshot(NamedTuple):
     @staticmethod
     def of(fit: "AdditiveFit") -> "Snapshot":
         task = fit.task
-        data = (
-            task.problem.y[: task.rows],
-            task.problem.weight[: task.rows],
-            task.y_scale,
-            task.weight_unit,
-        )
-        members = fit.request.tau, fit.tau, fit.request.sound
         return Snapshot(
-            task.loss,
-            fit.terms,
-            task.structure.transform,
-            *data,
-            *members,
-            fit.solution,
-            fit.method,
+            loss=task.loss,
+            terms=fit.terms,
+            transform=task.structure.transform,
+            y=task.problem.y[: task.rows],
+            weight=task.problem.weight[: task.rows],
+            y_scale=task.y_scale,
+            weight_unit=task.weight_unit,
+            levels=fit.request.tau,
+            tau=fit.tau,
+            sound=fit.request.sound,
+            solution=fit.solution,
+            method=fit.method,
         )
 
     def restored(self) -> "AdditiveFit":
         from jqr.additive.result import conclude
 
         structure, rows = assemble(self.terms, self.weight)
-        (_, _, core, _), penalty = structure.shape, structure.penalty
-        # Compiled code trusts its indices, so a file's must be checked.
-        spans = [
-            (own.index, len(place.stored))
-            for own, place in zip(rows, structure.places, strict=True)
-        ]
-        for index, size in [*spans, (penalty.row, core), (penalty.column, core)]:
-            if index is not None and not (
-                index.dtype.kind == "i" and ((index >= 0) & (index < size)).all()
-            ):
-                raise ValueError("an index is out of range")
+        for own, place in zip(rows, structure.places, strict=True):
+            _check_indices(own.index, len(place.stored))
         structure = replace(structure, transform=self.transform.reshape(structure.transform.shape))
         problem = pose(structure, rows, self.y, self.weight, Precision.of([]))
-        task = Task(
-            structure,
-            problem,
-            self.y_scale,
-            self.weight_unit,
-            np.ravel(self.tau),
-            None,
-            None,
-            self.loss,
-            len(self.y),
-        )
-        return conclude(
-            Request(task, self.levels, self.sound, np.shape(self.tau)), self.solution, self.method
-        )
+        units, members = (self.y_scale, self.weight_unit), (np.ravel(self.tau), None, None)
+        task = Task(structure, problem, *units, *members, self.loss, len(self.y))
+        request = Request(task, self.levels, self.sound, np.shape(self.tau))
+        return conclude(request, self.solution, self.method)
+
+
+def _check_indices(index: AnyArray | None, size: int) -> None:
+    """Compiled code trusts its indices, so a file's must be checked. SciPy checks a map's."""
+    if index is not None and not (
+        index.dtype.kind == "i" and ((index >= 0) & (index < size)).all()
+    ):
+        raise ValueError("an index is out of range")

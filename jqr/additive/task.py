@@ -13,12 +13,11 @@ from jqr.additive.assembly import Structure, assemble
 from jqr.additive.design import Problem
 from jqr.additive.engine import Task
 from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace
-from jqr.scaling import scale_of
+from jqr.scaling import standardised
 from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
 
 _MOST_CHECKED = 500  # Unpenalised columns.
-MAX_ENTRIES = 300_000_000  # Stored in the design.
 
 
 @jax.tree_util.register_dataclass
@@ -30,21 +29,16 @@ class Request:
     batch: tuple[int, ...] = field(metadata=STATIC)
 
 
-def padded_length(rows: int, precision: Precision) -> int:
-    """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
-    step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
-    # With the odd extra, the columns of a design do not all compete for one line of a CPU's cache.
-    return rows if precision.xp is not np else -(-rows // step) * step + 24
-
-
 def pose(
     structure: Structure, rows: Sequence[Rows], y: AnyArray, weight: AnyArray, precision: Precision
 ) -> Problem:
-    length, cast = padded_length(len(y), precision), precision.cast
-    columns = (precision.xp.pad(cast(values), (0, length - len(y))) for values in (y, weight))
-    penalty = structure.penalty
-    penalty = penalty._replace(diagonals=cast(penalty.diagonals), value=cast(penalty.value))
-    return Problem(structure.design(rows, precision, length), penalty, *columns)
+    def cast(values: AnyArray) -> AnyArray:
+        return precision.cast(values) if values.dtype.kind == "f" else values
+
+    design = structure.design(rows, precision, len(y)).padded()
+    spare = 0, design.dense.shape[1] - len(y)
+    y, weight = (precision.xp.pad(precision.cast(values), spare) for values in (y, weight))
+    return Problem(design, jax.tree.map(cast, structure.penalty), y, weight)
 
 
 def _read_terms(terms: Any) -> tuple[Term, ...]:
@@ -56,14 +50,10 @@ def _read_terms(terms: Any) -> tuple[Term, ...]:
 
 def _used(terms: Sequence[Term], y: AnyArray, weight: AnyArray) -> AnyArray:
     flags = [term.missing() for term in terms]
-    lengths = {"weights": weight.shape} | {
-        t.name: f.shape for t, f in zip(terms, flags, strict=True)
-    }
     if y.ndim != 1 or not y.size or any(flag.shape != y.shape for flag in [weight, *flags]):
-        raise ValueError(
-            f"y {y.shape} must be a vector, with a row for each of "
-            f"{', '.join(f'{name} {shape}' for name, shape in lengths.items())}."
-        )
+        named = zip(["weights", *(term.name for term in terms)], [weight, *flags], strict=True)
+        shapes = ", ".join(f"{name} {values.shape}" for name, values in named)
+        raise ValueError(f"y {y.shape} must be a vector, with a row for each of {shapes}.")
     if not is_traced(flags, y, weight):
         flags, y, weight = jax.tree.map(np.asarray, (flags, y, weight))
     xp = namespace(flags, y, weight)
@@ -87,18 +77,9 @@ def read_task(
     weight_unit = constant(own.where(used.any(), weight.sum() / own.maximum(used.sum(), 1), 1))
     weight = weight / weight_unit
     structure, rows = assemble(terms, own.where(used.any(), weight, 1))
-    entries = len(y) * sum(block.value.shape[1] for block in rows)
-    if entries > MAX_ENTRIES:
-        raise ValueError(
-            f"The design has {entries:,} entries that are not zero, and the limit is "
-            f"{MAX_ENTRIES:,}. Fit a sample of the rows, or fewer terms."
-        )
 
-    y = cast(y) if isinstance(y, jax.Array) else y  # NumPy values are scaled before any cast.
-    y_scale = scale_of(
-        y, np.isfinite(y) if is_traced(used) and namespace(y) is np else used, robust=True
-    )
-    problem = pose(structure, rows, xp.where(used, cast(y_scale.apply(y)), 0), weight, precision)
+    y, y_scale = standardised(y, used, precision, robust=True)
+    problem = pose(structure, rows, xp.where(used, y, 0), weight, precision)
     task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
     return _with_members(task, lambdas, smoothing, used.any())
 
@@ -116,17 +97,15 @@ def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> R
         given["lambdas"] = xp.zeros(lambdas.shape[:-1])
     if smoothing is not None:
         given["smoothing"] = smoothing = checks.non_negative("smoothing", smoothing)
-        if task.loss == "expectile":
-            raise ValueError("smoothing is for quantiles: the expectile loss is smooth as it is.")
+        checks.can_smooth(task.loss)
     batch = checks.common_shape(**given)
     if not math.prod(batch):
         raise ValueError("tau must hold at least one level.")
     tau = xp.broadcast_to(task.tau, batch).ravel()
     sound, width = (tau > 0) & (tau < 1) & some, None
     if lambdas is not None:
-        lambdas = xp.broadcast_to(lambdas / task.lambda_unit, (*batch, count)).reshape(
-            len(tau), count
-        )
+        lambdas = xp.broadcast_to(lambdas / task.lambda_unit, (*batch, count))
+        lambdas = lambdas.reshape(len(tau), count)
         sound &= ((lambdas >= 0) & (lambdas < np.inf)).all(1)
     if smoothing is not None and not is_traced(smoothing) and not np.any(smoothing):
         width = np.zeros(len(tau), task.precision.dtype)  # Known to be exact, whatever is traced.
@@ -141,10 +120,8 @@ def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> R
 
 def cluster_codes(task: Task, cluster: Any, name: str) -> AnyArray:
     """The clusters of the rows, numbered from 0, and padded as they are."""
-    codes, weight = (
-        cluster if is_traced(cluster) else Labels.read(name, cluster).codes,
-        task.problem.weight,
-    )
+    codes = cluster if is_traced(cluster) else Labels.read(name, cluster).codes
+    weight = task.problem.weight
     if codes.shape != (task.rows,):
         raise ValueError(f"{name} must have a label for each of the fit's {task.rows:,} rows.")
     if not is_traced(codes, weight):

@@ -6,13 +6,14 @@ H is the Hessian of loss + penalty. The loss is no log likelihood, so its scale 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jqr.additive.design import Penalty, Problem
+from jqr.additive.factor import Factor
 from jqr.additive.normal import Blocks
 from jqr.losses import Loss
+from jqr.precision import matmul
 
 _LONGEST_STEP, _RANGE = 3.0, 25.0  # In log lambda: one step, and all of them.
 _MAX_STEPS = 60
@@ -32,8 +33,8 @@ class Member(NamedTuple):
 class Progress(NamedTuple):
     theta: Array
     residual: Array
-    inverse: Blocks
-    edf: Array
+    factor: Factor
+    freedom: Array
     steps: Array
 
 
@@ -71,6 +72,18 @@ class Tuner(NamedTuple):
         return self._replace(logs=logs, origin=logs)
 
 
+def left_out(
+    problem: Problem, loss: Loss, at: tuple[Array, Array, Array], gain: Array, least: float
+) -> Array:
+    """The residuals of `at` as one Newton step finds them, were each row left out.
+
+    `gain` is how far a row's fit moves for a unit of its score. One minus its leverage is kept
+    from falling below `least`.
+    """
+    room = jnp.maximum(1 - problem.weight * loss.curvature(*at) * gain, least)
+    return at[0] + problem.weight * loss.slope(*at) * gain / room
+
+
 def noise(
     problem: Problem, loss: Loss, at: tuple[Array, Array, Array], edf: Array
 ) -> tuple[Array, Array]:
@@ -95,10 +108,8 @@ def _best_width(problem: Problem, density: Array, tau: Array, edf: Array) -> Arr
 
     The bias depends on the density's slope, which is taken to be that of an exponential tail.
     """
-    return (
-        jnp.minimum((0.7 * edf / problem.rows * jnp.minimum(tau, 1 - tau) ** 2) ** (1 / 3), 0.25)
-        / density
-    )
+    relative = (0.7 * edf / problem.rows * jnp.minimum(tau, 1 - tau) ** 2) ** (1 / 3)
+    return jnp.minimum(relative, 0.25) / density
 
 
 def _lambda_step(
@@ -111,10 +122,8 @@ def _lambda_step(
     """
     pulls = lambdas[:, None] * penalty.each(fit.theta)
     roughness = (pulls * fit.theta[None]).sum(1)
-    allowed = jnp.maximum(penalty.ranks(lambdas) - 2 * lambdas * fit.inverse.traces(penalty), 0) / 2
-    share = jnp.clip(
-        1 - 2 * (pulls * jax.vmap(fit.inverse.times)(pulls)).sum(1) / roughness, 0.05, 1
-    )
+    allowed = jnp.maximum(matmul(penalty.shares(lambdas), fit.freedom), 0) / 2
+    share = jnp.clip(1 - 2 * (fit.factor.forward(pulls.T) ** 2).sum(0) / roughness, 0.05, 1)
     step = jnp.nan_to_num(jnp.log(allowed * scale / roughness) / share)
     gradient = jnp.nan_to_num(roughness / scale - allowed, posinf=1.0)
     return jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), gradient
@@ -127,26 +136,21 @@ def retune(
     at, eps = (fit.residual, member.tau, tuner.width), jnp.finfo(logs.dtype).eps
     step = gradient = jnp.zeros_like(logs)
     reach = jnp.full_like(logs, _RANGE).at[-1].set(jnp.inf)
-    curvature, scale = noise(problem, loss, at, fit.edf)
+    edf = fit.freedom.sum()
+    curvature, scale = noise(problem, loss, at, edf)
     if not calibrated:  # Schall's scale takes the loss for a log likelihood.
-        scale = loss.power * problem.mean(loss.value(*at)) / _room(problem, fit.edf)
+        scale = loss.power * problem.mean(loss.value(*at)) / _room(problem, edf)
     elif loss.power == 1:
         scale *= _CAUTION
     if member.lambdas is None:
-        step, gradient = (
-            jnp.pad(v, (0, 1)) for v in _lambda_step(problem.penalty, fit, tuner.lambdas, scale)
-        )
+        found = _lambda_step(problem.penalty, fit, tuner.lambdas, scale)
+        step, gradient = (jnp.pad(values, (0, 1)) for values in found)
     if loss.power == 1:
-        goal = (
-            _best_width(problem, curvature, member.tau, fit.edf)
-            if member.width is None
-            else member.width
-        )
+        best = _best_width(problem, curvature, member.tau, edf)
+        goal = best if member.width is None else member.width
         move = jnp.clip(jnp.nan_to_num(jnp.log(goal / tuner.width)), -1.5, 1)
-        step, gradient = (
-            step.at[-1].set(move),
-            gradient.at[-1].set(move if member.width is None else 1e30),
-        )
+        step = step.at[-1].set(move)
+        gradient = gradient.at[-1].set(move if member.width is None else 1e30)  # It must arrive.
         reach = reach.at[-1].set(-jnp.log(eps) / 2 if member.width is None else jnp.inf)
     pace = jnp.where(step * last < 0, pace / 2, jnp.minimum(1.3 * pace, 1))
     step = jnp.clip(logs + pace * step - origin, -reach, reach) + origin - logs

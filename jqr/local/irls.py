@@ -10,9 +10,9 @@ from jqr.local import simplex
 from jqr.local.kernels import Kernel
 from jqr.local.lines import Estimate, Line, Normal, blank_estimate, survey
 from jqr.local.simplex import Simplex
-from jqr.local.windows import Rows, Target, Window, choose
+from jqr.local.windows import Rows, Target, Window
 from jqr.losses import asymmetry, check_loss
-from jqr.precision import AnyArray, namespace
+from jqr.precision import AnyArray, choose, namespace
 
 _MAX_STEPS = 300
 

@@ -11,7 +11,7 @@ from jqr.archive import storable
 from jqr.local.layout import layout_for
 from jqr.local.windows import Table
 from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace, portable
-from jqr.scaling import Scale, scale_of
+from jqr.scaling import Scale, scale_of, standardised
 
 _SECOND = np.timedelta64(1, "s")
 
@@ -127,18 +127,8 @@ def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> S
     xp = precision.xp if is_traced(x, y, weight) else np
     seen_x, seen_y, seen_weight = map(xp.asarray, (x, y, weight))
     used = checks.complete_rows(~(xp.isfinite(seen_x) & xp.isfinite(seen_y)), seen_weight)
-
-    def standard(values: AnyArray, robust: bool) -> tuple[AnyArray, Scale]:
-        if not isinstance(values, jax.Array):  # Still float64: scale it before any cast.
-            scale = scale_of(
-                values, np.isfinite(values) if is_traced(used) else used, robust=robust
-            )
-        else:
-            values = precision.cast(values)
-            scale = scale_of(values, used, robust=robust)
-        return precision.cast(scale.apply(values)), scale
-
-    (x, x_scale), (y, y_scale) = standard(x, False), standard(y, True)
+    x, x_scale = standardised(x, used, precision)
+    y, y_scale = standardised(y, used, precision, robust=True)
     weight = precision.xp.where(used, precision.cast(weight), 0)
     weight = weight / scale_of(precision.xp.append(weight, 0), np.ones(len(weight) + 1, bool)).unit
     x = precision.xp.where(precision.xp.isfinite(x), x, np.nan)

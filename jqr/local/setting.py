@@ -75,6 +75,5 @@ def read_widths(sample: Sample, method: Method, smoothing: Any) -> AnyArray | No
     widths = checks.non_negative("smoothing", smoothing)
     if not is_traced(widths) and not widths.shape and not np.asarray(widths):
         return None
-    if method.loss == "expectile":
-        raise ValueError("smoothing is for quantiles: the expectile loss is smooth as it is.")
+    checks.can_smooth(method.loss)
     return sample.widths(widths)

@@ -15,7 +15,18 @@ from jqr.local.kernels import Kernel
 from jqr.local.lines import product
 from jqr.local.screening import NO_KEY, Screen, Terms, distance_key
 from jqr.local.walk import DOUBTFUL, MOVE, OPTIMAL, UNCOVERED, first_halt
-from jqr.local.windows import NO_ROW, Rows, Table, Target, Window, ahead, choose, join, kernel_sums, scramble
+from jqr.local.windows import (
+    NO_ROW,
+    Rows,
+    Table,
+    Target,
+    Window,
+    ahead,
+    join,
+    kernel_sums,
+    scramble,
+)
+from jqr.precision import choose
 
 # Rows on the line take their side from a symbolic jitter of y, this far below any real residual.
 _JITTER = 2.0**-80

@@ -173,11 +173,6 @@ def columns(values: Array) -> list[Array]:
     return list(jnp.split(values, values.shape[1], axis=1))
 
 
-def choose(condition: Array, yes: T, no: T) -> T:
-    """`where` over pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
 def scramble(row: Array) -> Array:
     """A fixed pseudo-random int32 for each row number."""
     bits = row.astype(jnp.uint32) + jnp.uint32(2)

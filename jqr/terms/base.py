@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     def mean(self, weight: AnyArray, size: int) -> AnyArray:
         if self.index is None:
             return matmul(weight, self.value) / weight.sum()
-        return scatter_sum(weight[:, None] * self.value, self.index, size) / weight.sum()
+        return scatter_sum(weight[None] * self.value.T, self.index.T, size) / weight.sum()
 
 
 class Links(NamedTuple):
@@ -51,7 +51,8 @@ class Basis(NamedTuple):
 
     diagonals: AnyArray  # (penalties, coordinates)
     transform: AnyArray | None = None
-    links: Links | None = None  # Of the only penalty of a wide term.
+    links: Links | None = None  # Of the only penalty of a wide term,
+    means: AnyArray | None = None  # which also has the square of each of these rows times g.
     centre: AnyArray | None = None  # A mean row, whose effect is reported with the intercept.
 
 
@@ -77,9 +78,8 @@ class Term:
         new = (new,) if len(self.variables) == 1 else new
         if not isinstance(new, tuple | list) or len(new) != len(self.variables):
             raise ValueError(f"{self.name} needs a tuple of {len(self.variables)} covariates.")
-        return replace(
-            self, variables=tuple(v.at(x) for v, x in zip(self.variables, new, strict=True))
-        )
+        pairs = zip(self.variables, new, strict=True)
+        return replace(self, variables=tuple(variable.at(values) for variable, values in pairs))
 
     def first_row(self) -> Self:
         return replace(self, variables=tuple(variable.first_row() for variable in self.variables))

@@ -36,9 +36,8 @@ class Margin:
             if period is not None:
                 raise ValueError("Give knots or cyclic, not both.")
             knots = x.at(knots).values
-            checks.require(
-                "The gaps between knots", knots[1:] - knots[:-1], lambda g: g > 0, "positive"
-            )
+            gaps = knots[1:] - knots[:-1]
+            checks.require("The gaps between knots", gaps, lambda gap: gap > 0, "positive")
             k = len(knots) - degree - 1
         checks.whole("k, the number of basis functions,", k, max(degree, order) + 1)
         if k > _MOST_FUNCTIONS:
@@ -52,16 +51,17 @@ class Margin:
     def rows(self, x: Numbers) -> Rows:
         assert x.ends is not None
         precision = Precision.of([x.values, x.ends], [self.knots, self.period])
-        xp, values, (low, high) = precision.xp, precision.cast(x.filled()), x.ends
-        steps = precision.cast(np.arange(-self.degree, self.size + self.degree + 1))
+        xp, values = precision.xp, precision.cast(x.filled())
+        low, high = x.ends
+        if self.knots is not None:
+            return _on_knots(values, precision.cast(self.knots), degree=self.degree)
         if self.period is not None:
             phase = (values - low) / self.period % 1 * self.size
-            index, value = _evaluate(phase, steps, degree=self.degree)
+            index, value = _on_steps(phase, spans=self.size, degree=self.degree)
             return Rows(index % self.size, value)
-        if self.knots is not None:
-            return _evaluate(values, precision.cast(self.knots), degree=self.degree)
-        place = (values - low) / xp.where(high > low, high - low, 1) * (self.size - self.degree)
-        return _evaluate(place, steps[: self.size + self.degree + 1], degree=self.degree)
+        spans = self.size - self.degree
+        place = (values - low) / xp.where(high > low, high - low, 1) * spans
+        return _on_steps(place, spans=spans, degree=self.degree)
 
     def spectrum(self, x: Numbers) -> tuple[np.ndarray, AnyArray]:
         """If x does not vary, only the constant is left: the rest would fit rounding errors."""
@@ -70,24 +70,50 @@ class Margin:
         return values, vectors * ((x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0))[None]
 
 
+def _within(x: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
+    """As `clip`, which would halve the derivative of a row that lies on an end."""
+    xp = namespace(x, low, high)
+    return xp.where(x < low, low, xp.where(x > high, high, x))
+
+
 @portable
-def _evaluate(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
-    """The recurrence of Cox and de Boor. Past the end knots each function goes on as a line."""
+def _on_knots(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
     xp, size = namespace(x, knots), len(knots) - degree - 1
-    inside = xp.where(x < knots[degree], knots[degree], xp.where(x > knots[size], knots[size], x))
+    inside = _within(x, knots[degree], knots[size])
     span = xp.minimum(xp.searchsorted(knots, inside, side="right") - 1, size - 1).astype(np.int32)
-    offset = {step: knots[span + step] - inside for step in range(1 - degree, degree + 1)}
-    values, beyond = [xp.ones_like(x)], x - inside
+    near = {step: knots[span + step] for step in range(1 - degree, degree + 1)}
+    return _recur(span - degree, near, inside, x - inside)
+
+
+@portable
+def _on_steps(x: AnyArray, *, spans: int, degree: int) -> Rows:
+    """With knots at the whole numbers, where every span looks like the first."""
+    inside = _within(x, 0, spans)
+    span = namespace(x).minimum(inside.astype(np.int32), spans - 1)
+    near = {step: step for step in range(1 - degree, degree + 1)}
+    return _recur(span, near, inside - span.astype(x.dtype), x - inside)
+
+
+def _recur(first: AnyArray, knots: dict[int, AnyArray], x: AnyArray, beyond: AnyArray) -> Rows:
+    """The recurrence of Cox and de Boor, for x between `knots` 0 and 1.
+
+    `first` is the first function that is not zero there. Each goes on as a line for `beyond`.
+    """
+    xp, degree = namespace(x), len(knots) // 2
+    values = [xp.ones_like(x)]
     for order in range(1, degree + 1):
-        reach = degree * beyond if order == degree else 0  # The last round also gives the slope.
+        at = x + degree * beyond if order == degree else x  # The last round also gives the slope.
         carried, raised = 0, []
-        for at, value in enumerate(values):
-            left, right = offset[at + 1 - order], offset[at + 1]
+        for place, value in enumerate(values):
+            left, right = knots[place + 1 - order], knots[place + 1]
             share = value / (right - left)
-            raised.append(carried + (right - reach) * share)
-            carried = (reach - left) * share
+            raised.append(carried + (right - at) * share)
+            carried = (at - left) * share
         values = [*raised, carried]
-    return Rows(span[:, None] + np.arange(-degree, 1, dtype=np.int32)[None], xp.stack(values, 1))
+    # A design has its rows last, so these are laid out in that way.
+    return Rows(
+        (first[None] + np.arange(degree + 1, dtype=np.int32)[:, None]).T, xp.stack(values).T
+    )
 
 
 @cache

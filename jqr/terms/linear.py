@@ -58,9 +58,8 @@ def linear(x: Any, *, name: str = "linear") -> Term:
 class Factor(Term):
     """An effect for each combination of the levels of its factors, which come first."""
 
-    contrasts: tuple[bool, ...] = field(
-        metadata=STATIC
-    )  # Whether each factor's first level is its reference.
+    # Whether each factor's first level is its reference.
+    contrasts: tuple[bool, ...] = field(metadata=STATIC)
 
     def rows(self) -> Rows:
         cell = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Self
 
 import jax
@@ -11,9 +12,9 @@ from jqr import checks
 from jqr.archive import storable
 from jqr.precision import STATIC, AnyArray, is_traced
 from jqr.terms.base import Basis, Links, Rows, Term, check_size
-from jqr.terms.variables import Label, Labels, canonical, distinct, in_order
+from jqr.terms.variables import Labels, canonical, distinct, in_order
 
-Edge = tuple[Label | None, Label | None]
+_SMALL_PART = 32  # Up to this many regions, the square of their mean is written out as links.
 
 
 @storable
@@ -31,52 +32,48 @@ class Field(Term):
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
         size = len(self.variables[0].labels)
-        return Basis(*_penalty(self.edges, size), centre=rows.mean(weight, size))
+        return _penalty(self.edges, size)._replace(centre=rows.mean(weight, size))
 
 
-def _penalty(edges: tuple[tuple[int, int], ...], size: int) -> tuple[np.ndarray, None, Links]:
-    """The graph's Laplacian, made proper by a ridge on the mean of each of its components."""
+def _penalty(edges: tuple[tuple[int, int], ...], size: int) -> Basis:
+    """The graph's Laplacian, made proper by a ridge on the mean of each of its parts."""
     from scipy import sparse
 
-    ends = np.array(edges, np.int32).reshape(-1, 2).T
-    adjacency = sparse.coo_array((np.ones(len(edges)), tuple(ends)), (size, size))
-    adjacency = adjacency + adjacency.T
-    count, component = sparse.csgraph.connected_components(adjacency)
+    first, second = np.array(edges, np.int32).reshape(-1, 2).T
+    ends = np.append(first, second), np.append(second, first)
+    adjacency = sparse.coo_array((np.ones(2 * len(edges)), ends), (size, size))
+    count, part = sparse.csgraph.connected_components(adjacency)
     # The intercept takes up the mean of a connected map, so one region can stand for it.
     members = np.arange(size if count > 1 else 1)
-    shares = 1 / np.bincount(component[members])[component[members]]
-    means = sparse.coo_array((shares, (component[members], members)), (count, size))
-    penalty = sparse.coo_array(sparse.csgraph.laplacian(adjacency) + means.T @ means)
+    sizes = np.bincount(part[members])
+    shares = 1 / sizes[part[members]]
+    means = sparse.csr_array((shares, (part[members], members)), (count, size))
+    small, large = means[sizes <= _SMALL_PART], means[sizes > _SMALL_PART]
+    penalty = sparse.coo_array(sparse.csgraph.laplacian(adjacency) + small.T @ small)
     off = penalty.row != penalty.col
-    return (
-        penalty.diagonal()[None],
-        None,
-        Links(penalty.row[off], penalty.col[off], penalty.data[off]),
-    )
+    row, column = (index[off].astype(np.int32) for index in penalty.coords)
+    links = Links(row, column, penalty.data[off])
+    return Basis(penalty.diagonal()[None], links=links, means=large.toarray())
 
 
-def _read_edges(neighbours: Any, regions: Any) -> tuple[list[Edge], bool]:
-    """Pairs of labels, and whether the form that they came in names every region."""
+def _read_edges(neighbours: Any, regions: Any) -> tuple[Any, Any]:
+    """Pairs of labels; and every region, if the form that they came in names them all."""
     if hasattr(neighbours, "tocoo"):
-        size = neighbours.shape[0]
-        labels = list(map(canonical, range(size) if regions is None else regions))
+        labels = list(range(neighbours.shape[0]) if regions is None else regions)
         if neighbours.shape != (len(labels), len(labels)):
             raise ValueError(
                 "A matrix of neighbours must be square, with a row for each of regions=."
             )
-        pairs = zip(*neighbours.nonzero(), strict=True)
-        return [(labels[a], labels[b]) for a, b in pairs] + [(a, None) for a in labels], True
+        return [(labels[a], labels[b]) for a, b in zip(*neighbours.nonzero(), strict=True)], labels
     if isinstance(neighbours, Mapping):
-        listing = ((a, b) for a, others in neighbours.items() for b in [None, *others])
-        return [(canonical(a), canonical(b)) for a, b in listing], True
+        return [(a, b) for a, others in neighbours.items() for b in others], neighbours
     table = np.asarray(neighbours, object)
     if table.ndim != 2 or table.shape[1] != 2:
         raise ValueError(
             "neighbours must be two columns of region labels, a mapping from each region to its "
             f"neighbours, or a scipy.sparse matrix; not of shape {table.shape}."
         )
-    listed = [(canonical(a), None) for a in (() if regions is None else regions)]
-    return [(canonical(a), canonical(b)) for a, b in table] + listed, regions is not None
+    return table.tolist(), regions
 
 
 def mrf(region: Any, neighbours: Any, *, regions: Any = None, name: str = "mrf") -> Term:
@@ -92,16 +89,19 @@ def mrf(region: Any, neighbours: Any, *, regions: Any = None, name: str = "mrf")
         regions: All the labels: those of a matrix's rows, or of a map with islands. Without it,
             a region that is in the data and in no listed edge is an island, with a warning.
     """
-    pairs, complete = _read_edges(neighbours, regions)
-    labels = in_order(label for pair in pairs for label in pair)
-    if not complete and not is_traced(region):
+    pairs, every = _read_edges(neighbours, regions)
+    named, places = distinct("neighbours", np.fromiter(chain.from_iterable(pairs), object))
+    labels = in_order([*named, *map(canonical, () if every is None else every)])
+    if every is None and not is_traced(region):
         seen = in_order(distinct(name, region)[0])
         islands = in_order(set(seen) - set(labels))
         if islands and 2 * len(islands) <= len(seen):  # More than that is the wrong map.
             checks.warn(f"No edge of {name} names {checks.listing(islands)}: taken as islands.")
             labels = in_order(labels + islands)
     check_size(name, len(labels))
-    code = {label: place for place, label in enumerate(labels)}
-    linked = ((code[a], code[b]) for a, b in pairs if a is not None and b is not None and a != b)
-    edges = tuple(sorted({(min(pair), max(pair)) for pair in linked}))
+    code: dict[Any, int] = {label: place for place, label in enumerate(labels)}
+    ends = np.array([code.get(label, -1) for label in named], int)[places].reshape(-1, 2)
+    low, high = ends.min(1), ends.max(1)
+    keys = np.unique((low * len(labels) + high)[(low >= 0) & (low < high)])
+    edges = tuple(divmod(key, len(labels)) for key in keys.tolist())
     return Field((Labels.read(name, region, labels),), name, edges)

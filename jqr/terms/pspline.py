@@ -42,9 +42,8 @@ class Varying(Term):
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
         values, vectors = self.margin.spectrum(self.variables[0])
-        return Basis(
-            values[None], _with_constant(vectors, self.margin.rows(self.variables[0]), weight)
-        )
+        unmultiplied = self.margin.rows(self.variables[0])
+        return Basis(values[None], _with_constant(vectors, unmultiplied, weight))
 
     @property
     def multipliers(self) -> int:
@@ -65,10 +64,8 @@ class ByLevel(Term):
         return Rows(index + self.margin.size * level.filled()[:, None], value)
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
-        (values, vectors), count = (
-            self.margin.spectrum(self.variables[0]),
-            len(self.variables[1].labels),
-        )
+        values, vectors = self.margin.spectrum(self.variables[0])
+        count = len(self.variables[1].labels)
         check_size(self.name, count * self.margin.size)
         xp, own = namespace(rows, weight), Rows(rows.index % self.margin.size, rows.value)
         transform = xp.kron(np.eye(count), _with_constant(vectors, own, weight))

@@ -23,14 +23,14 @@ class Tensor(Term):
         first, second = (m.rows(x) for m, x in zip(self.margins, self.variables, strict=True))
         index = first.index[:, :, None] * self.margins[1].size + second.index[:, None]
         value = first.value[:, :, None] * second.value[:, None]
-        return Rows(index.reshape(len(index), -1), value.reshape(len(value), -1))
+        shape = len(index), index.shape[1] * index.shape[2]
+        return Rows(index.reshape(shape), value.reshape(shape))
 
     def basis(self, rows: Rows, weight: AnyArray) -> Basis:
         values, vectors = zip(*map(Margin.spectrum, self.margins, self.variables), strict=True)
         diagonals = np.reshape(np.meshgrid(*values, indexing="ij"), (2, -1))
-        return Basis(
-            diagonals[:, 1:], centred(namespace(vectors).kron(*vectors)[:, 1:], rows, weight)
-        )
+        products = namespace(vectors).kron(*vectors)
+        return Basis(diagonals[:, 1:], centred(products[:, 1:], rows, weight))
 
 
 def tensor(

@@ -34,6 +34,8 @@ class Numbers:
     @staticmethod
     def read(name: str, values: Any, *, matrix: bool = False, scaled: bool = True) -> "Numbers":
         values, dated = _numbers(name, values, matrix)
+        if not values.size:
+            raise ValueError(f"{name} must have at least one row and one column.")
         xp = namespace(values)
         zero = xp.zeros(values.shape[1:], values.dtype)
         scale = Scale(zero, zero + 1)
@@ -60,7 +62,8 @@ class Numbers:
         return replace(self, ends=xp.where(used.any(), xp.stack([low.min(), high.max()]), 0))
 
     def missing(self) -> AnyArray:
-        return ~namespace(self.values).isfinite(self.values).reshape(len(self.values), -1).all(1)
+        missing = ~namespace(self.values).isfinite(self.values)
+        return missing.any(1) if missing.ndim == 2 else missing
 
     def filled(self) -> AnyArray:
         xp = namespace(self.values)
@@ -90,11 +93,9 @@ def _numbers(name: str, values: Any, matrix: bool) -> tuple[AnyArray, bool]:
     values = checks.not_infinite(name, values if dates is None else days(dates))
     values = Precision.of([values]).cast(values)
     values = values[:, None] if matrix and values.ndim == 1 else values
-    if values.ndim != 1 + matrix or not values.size:
+    if values.ndim != 1 + matrix:
         kind = "a vector or a matrix" if matrix else "a vector"
-        raise ValueError(
-            f"{name} must be {kind} with at least one row, not of shape {values.shape}."
-        )
+        raise ValueError(f"{name} must be {kind}, not of shape {values.shape}.")
     return values, dates is not None
 
 
@@ -124,7 +125,7 @@ def canonical(label: Any) -> Label | None:
 def distinct(name: str, values: Any) -> tuple[list[Label | None], np.ndarray]:
     """The different values, each spelled canonically, and the place of each row's among them."""
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    if array.ndim != 1 or not array.size:
+    if array.ndim != 1:
         raise ValueError(f"{name} must be a vector of labels, not of shape {array.shape}.")
     if array.dtype.kind != "O":
         found, places = np.unique(array, return_inverse=True)
