@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jqr.precision import is_traced
+from jqr.arrays import is_traced
 
 VERSION = 1
 _CLASSES: dict[str, type] = {}

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jqr.precision import AnyArray, is_traced
+from jqr.arrays import AnyArray, is_traced
 
 
 class FitWarning(UserWarning):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jqr.precision import AnyArray, is_traced, namespace
+from jqr.arrays import AnyArray, is_traced, namespace
 
 
 def rearrange(curves: AnyArray, tau: AnyArray, batch: tuple[int, ...]) -> AnyArray:

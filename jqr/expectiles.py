@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jqr import checks
+from jqr.arrays import AnyArray, constant, is_traced, namespace
 from jqr.losses import asymmetry
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable
+from jqr.precision import Precision, portable
 
 
 def expectile(

@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqr.precision import AnyArray, namespace
+from jqr.arrays import AnyArray, namespace
 
 
 def asymmetry(r: AnyArray, tau: AnyArray) -> AnyArray:

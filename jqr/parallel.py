@@ -1,7 +1,6 @@
 """Running one function on many members: on threads, under `vmap`, or over a mesh of devices."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jqr.precision import namespace, on_cpu, run_jobs, workers
+from jqr.arrays import concatenated, in_chunks, namespace, pick, stacked
+from jqr.jobs import launch, on_cpu, run_jobs, workers
 
 _HOST_BUDGET = 600_000_000
 _GPU_MEMBERS = 256
@@ -41,30 +41,28 @@ def each(
     nothing from that, so there the members of NumPy input run side by side on threads, and share
     one compilation whatever their number.
     """
-    count, at_once = len(jax.tree.leaves(members)[0]), 1 if on_cpu() else at_once
+    count, at_once = _count(members), 1 if on_cpu() else at_once
     together = functools.partial(_together, function, tuple(fixed.items()), mesh, at_once)
     if namespace(shared, members) is jnp:
         return together(shared, members)
     if mesh is not None or at_once > 1:
         size = min(count, at_once * (1 if mesh is None else mesh.size))
-        picks = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
+        rounds = [(shared, pick(members, own)) for own in in_chunks(count, size)]
         # One at a time, since every host must reach the rounds in the same order.
-        rounds = run_jobs(together, [(shared, _pick(members, own)) for own in picks], threads=1)
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *rounds)
-    jobs = [(*shared, _pick(members, at)) for at in range(count)]
+        return pick(concatenated(run_jobs(together, rounds, threads=1)), slice(count))
+    jobs = [(function, *shared, pick(members, at)) for at in range(count)]
     # Idle LAPACK threads spin, and would take the cores that XLA and the other members need.
     with _lapack().limit(limits=max(1, workers() // max(count, 2)), user_api="blas"):
-        found = run_jobs(functools.partial(function, **fixed), jobs)
-    return jax.tree.map(lambda *parts: np.stack(parts), *found)
+        return stacked(run_jobs(functools.partial(launch, **fixed), jobs))
 
 
 def once(function: Callable[..., Any], *arguments: Any) -> Any:
     """`each`, for one member."""
-    return _pick(each(function, arguments[:-1], jax.tree.map(lambda v: v[None], arguments[-1])), 0)
+    return pick(each(function, arguments[:-1], pick(arguments[-1], None)), 0)
 
 
-def _pick(members: Any, which: Any) -> Any:
-    return jax.tree.map(operator.itemgetter(which), members)
+def _count(members: Any) -> int:
+    return len(jax.tree.leaves(members)[0])
 
 
 @functools.cache
@@ -90,22 +88,12 @@ def _together(
         """Every device gets the whole result, so that every host can read it."""
         return jax.lax.all_gather(own(shared, members), "members", tiled=True)
 
+    line = jax.sharding.Mesh(mesh.devices.ravel(), "members")
+    specs = jax.P(), jax.P("members")
+    run = jax.shard_map(gathered, mesh=line, in_specs=specs, out_specs=jax.P(), check_vma=False)
     # Dealt in turn, so that neighbours, which cost about the same, go to different devices.
-    count, line = (
-        len(jax.tree.leaves(members)[0]),
-        jax.sharding.Mesh(mesh.devices.ravel(), "members"),
-    )
-    order = np.arange(count + -count % line.size).reshape(-1, line.size).T.ravel()
-    run = jax.shard_map(
-        gathered,
-        mesh=line,
-        in_specs=(jax.P(), jax.P("members")),
-        out_specs=jax.P(),
-        check_vma=False,
-    )
-    return _pick(
-        run(shared, _pick(members, np.minimum(order, count - 1))), np.argsort(order)[:count]
-    )
+    order = in_chunks(_count(members), line.size).T.ravel()
+    return pick(run(shared, pick(members, order)), np.unique(order, return_index=True)[1])
 
 
 @functools.partial(jax.jit, static_argnames=("apply",))

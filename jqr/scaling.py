@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jqr.archive import storable
-from jqr.precision import AnyArray, Precision, constant, is_traced, namespace, portable
+from jqr.arrays import AnyArray, constant, is_traced, namespace
+from jqr.precision import Precision, portable
 
 
 @storable

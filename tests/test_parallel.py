@@ -12,7 +12,7 @@ from independent import wavy
 
 import jqr
 from jqr import parallel
-from jqr.precision import run_jobs
+from jqr.jobs import run_jobs
 
 PROGRAM = """
 import sys, warnings

@@ -10,7 +10,8 @@ import numpy as np
 from jqr import checks
 from jqr.additive.chain import band_of
 from jqr.additive.design import Design, Entries, Means, Penalty, Shape, stored_coefficients
-from jqr.precision import STATIC, AnyArray, Precision, concatenated, is_traced, matmul, namespace
+from jqr.arrays import STATIC, AnyArray, concatenated, is_traced, matmul, namespace
+from jqr.precision import Precision
 from jqr.terms.base import MAX_CORE, Basis, Rows, Term, check_size
 
 MAX_ENTRIES = 300_000_000  # Stored in the design.
@@ -54,7 +55,7 @@ class Structure:
         """The design from each term's `count` rows."""
         xp, dtype = precision
 
-        def stacked(blocks: list[AnyArray], dtype: Any) -> AnyArray:
+        def joined(blocks: list[AnyArray], dtype: Any) -> AnyArray:
             parts = [xp.asarray(block.T, dtype) for block in blocks]
             return xp.concatenate([xp.zeros((0, count), dtype), *parts])
 
@@ -62,9 +63,9 @@ class Structure:
         dense = [own.value for place, own in laid if place.kind == DENSE]
         indexed = [(place.stored, own) for place, own in laid if place.kind != DENSE]
         return Design(
-            stacked([xp.ones((count, 1), dtype), *dense], dtype),
-            stacked([place.start + place.step * own.index for place, own in indexed], np.int32),
-            stacked([own.value for _, own in indexed], dtype),
+            joined([xp.ones((count, 1), dtype), *dense], dtype),
+            joined([place.start + place.step * own.index for place, own in indexed], np.int32),
+            joined([own.value for _, own in indexed], dtype),
             precision.cast(self.transform),
             self.shape,
         )

@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 from jqr.additive.design import Design
 from jqr.additive.gram import quadratic
 from jqr.additive.normal import Blocks
-from jqr.precision import matmul
+from jqr.arrays import matmul
 
 _DRAWS = 2000  # Behind a simultaneous band; its critical value is then good to about 1.5%.
 

@@ -10,20 +10,14 @@ import numpy as np
 from jax import Array
 
 from jqr import checks
-from jqr.additive import descent, learners
-from jqr.additive.descent import Booster, Search, State, Style, Trail
+from jqr.additive import descent, learners, runs
+from jqr.additive.descent import Booster, State, Style
 from jqr.additive.engine import Solution, Task, sample_covariance
 from jqr.additive.normal import Blocks
-from jqr.additive.task import cluster_codes, read_task
+from jqr.additive.task import cluster_codes, one_level
 from jqr.archive import storable
+from jqr.arrays import STATIC, AnyArray, is_traced, matmul, namespace, stacked, without_derivatives
 from jqr.parallel import each, once
-from jqr.precision import (
-    STATIC,
-    AnyArray,
-    is_traced,
-    namespace,
-    without_derivatives,
-)
 
 if TYPE_CHECKING:
     from jqr.additive.path import Path
@@ -79,12 +73,8 @@ class Boosting:
         checks.whole("folds", self.folds, 2)
         checks.require("rate", self.rate, lambda r: (r > 0) & (r <= 1), "above 0 and at most 1")
         if self.df is not None:
-            checks.require(
-                "df",
-                self.df,
-                lambda df: (df > 1) & (df < np.inf),
-                "above 1, since it counts the constant",
-            )
+            rule = "above 1, since it counts the constant"
+            checks.require("df", self.df, lambda df: (df > 1) & (df < np.inf), rule)
         if self.steps is not None:
             check_steps(self.steps)
 
@@ -99,17 +89,14 @@ class Boosting:
         if task.width is not None:
             raise ValueError("Boosting smooths by its number of steps, so it takes no smoothing.")
         cast, plan = task.precision.cast, learners.plan(task.structure, self.splits(task))[0]
-        rate = (
-            self.rate if self.scaled or task.loss == "expectile" else self.rate / task.y_scale.unit
-        )
-        offset = None if self.offset is None else cast(task.y_scale.apply(self.offset))
+        in_units_of_y = not self.scaled and task.loss == "quantile"
         booster = Booster(
-            task.problem,
-            plan,
-            once(learners.build, task.problem, plan),
-            cast(rate),
-            offset,
-            _given(task, plan),
+            problem=task.problem,
+            plan=plan,
+            learners=once(learners.build, task.problem, plan),
+            rate=cast(self.rate / task.y_scale.unit if in_units_of_y else self.rate),
+            offset=None if self.offset is None else cast(task.y_scale.apply(self.offset)),
+            lambdas=_given(task, plan),
         )
         return booster, Style(task.loss, self.scaled)
 
@@ -120,46 +107,38 @@ class Boosting:
         self, terms: Any, y: Any, tau: Any, *, loss: str = "quantile", weights: Any = None
     ) -> "Stepper":
         """The pure functions `init` and `step` at one level, for a JAX pipeline."""
-        task = jax.tree.map(jnp.asarray, read_task(loss, terms, y, tau, None, None, weights).task)
-        if len(task.tau) > 1:
-            raise ValueError("A stepper is for one level; use jax.vmap for several.")
+        task = jax.tree.map(jnp.asarray, one_level(loss, terms, y, tau, weights))
         booster, style = self.booster(task)
         return Stepper(task, booster.tuned(self.first_df(task)[0])[0], style)
 
     def solve(self, task: Task) -> Solution:
         task = without_derivatives(task, "Boosting")
-        (booster, style), df = self.booster(task), self.first_df(task)
+        booster, style = self.booster(task)
+        df = self.first_df(task)
         if self.steps is not None:
             return rerun(task, booster, style, df, self.steps)
-        groups = None if self.groups is None else cluster_codes(task, self.groups, "groups")
-        fold = (ranks(task) if groups is None else groups) % self.folds
-        options: dict[str, Any] = {
-            "style": style,
-            "room": MAX_STEPS,
-            "folds": self.folds,
-            "climb": self.df is None,
-        }
-        found: Search = each(descent.cross_validate, (booster, fold), (task.tau, df), **options)
+        units = ranks(task) if self.groups is None else cluster_codes(task, self.groups, "groups")
+        search = partial(each, runs.cross_validate, (booster, units % self.folds), (task.tau, df))
+        found = search(style=style, room=MAX_STEPS, folds=self.folds, climb=self.df is None)
         solution = rerun(task, booster, style, found.df, found.steps)
         held_out = task.precision.xp.where(found.risk < np.inf, found.risk, np.nan)
         if not is_traced(held_out):
             held_out = held_out[:, : np.isfinite(held_out).sum(1).max()]
-        return solution._replace(
-            converged=solution.converged & found.turned,
-            details=solution.details._replace(held_out=held_out),
-        )
+        record = solution.details._replace(held_out=held_out)
+        return solution._replace(converged=solution.converged & found.turned, details=record)
 
     def resample(
         self, task: Task, df: AnyArray, steps: AnyArray, weights: AnyArray, most: int
     ) -> Any:
-        """`descent.resample` at each level for each row of `weights`: (levels, resamples, ...)."""
-        (booster, style), xp = self.booster(task), task.precision.xp
+        """`runs.resample` at each level for each row of `weights`: (levels, resamples, ...)."""
+        booster, style = self.booster(task)
+        xp = task.precision.xp
         weights = task.precision.cast(weights) * task.problem.weight[None]
         found = []
         for member in zip(task.tau, df, steps, strict=True):
             members = (*(xp.full(len(weights), value) for value in member), weights)
-            found.append(each(descent.resample, (booster, np.int32(most)), members, style=style))
-        return jax.tree.map(lambda *levels: xp.stack(levels), *found)
+            found.append(each(runs.resample, (booster, np.int32(most)), members, style=style))
+        return stacked(found)
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
         """A Bayesian bootstrap. Resamples run twice as long, to show the bias of stopping early."""
@@ -167,9 +146,7 @@ class Boosting:
         weights = np.random.default_rng(0).exponential(size=(len(unit), _RESAMPLES))
         weights = namespace(unit).asarray(weights)[unit].T
         thetas, _ = self.resample(task, record.df, 2 * record.steps + 20, weights, MAX_STEPS)
-        return each(
-            sample_covariance, (), thetas - solution.theta[:, None], shape=task.structure.shape
-        )
+        return sample_covariance(task, thetas - solution.theta[:, None])
 
     def details(self, fit: "AdditiveFit") -> "Path":
         from jqr.additive.path import Path
@@ -179,7 +156,7 @@ class Boosting:
     def report(self, task: Task, solution: Solution) -> None:
         if not np.all(solution.converged):
             checks.warn(
-                f"The held-out risk had not turned after {MAX_STEPS:,} steps. Raise df or rate."
+                f"The held-out risk still fell after {MAX_STEPS:,} steps. Raise df or rate."
             )
 
 
@@ -191,8 +168,8 @@ def _given(task: Task, plan: learners.Plan) -> AnyArray:
     varied = not is_traced(task.lambdas) and np.ptp(np.asarray(task.lambdas), axis=0).any()
     if varied or sum(map(len, owned)) != task.lambdas.shape[1] or max(map(len, owned)) > 1:
         raise ValueError(
-            "Boosting takes lambdas that are the same at every level, and one to a learner. Set "
-            "df instead."
+            "Boosting takes lambdas that are the same at every level, and one to a learner. "
+            "Set df instead."
         )
     lambdas = xp.append(task.lambdas[0] * task.lambda_unit / task.weight_unit, np.nan)
     return task.precision.cast(lambdas[np.array([own.start if own else -1 for own in owned])])
@@ -201,9 +178,7 @@ def _given(task: Task, plan: learners.Plan) -> AnyArray:
 def check_steps(steps: int) -> None:
     checks.whole("steps", steps, 0)
     if steps > MAX_STEPS:
-        raise ValueError(
-            f"steps is {steps:,}, and the limit is {MAX_STEPS:,}. Raise df or rate instead."
-        )
+        raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}. Raise df or rate.")
 
 
 def ranks(task: Task) -> AnyArray:
@@ -218,15 +193,20 @@ def rerun(task: Task, booster: Booster, style: Style, df: AnyArray, steps: Any) 
     xp, longest = task.precision.xp, MAX_STEPS if is_traced(steps) else int(np.max(steps))
     steps = xp.broadcast_to(steps, df.shape).astype(np.int32)
     room = MAX_STEPS if xp is np else max(longest, 1)  # On NumPy data, one compilation serves all.
-    trail: Trail = each(descent.run, (booster,), (task.tau, df, steps), style=style, room=room)
+    trail = each(runs.run, (booster,), (task.tau, df, steps), style=style, room=room)
+    # A learner's degrees of freedom are booked to its first coordinate.
     heads = np.concatenate([own[:, 0] for own in booster.plan.batches + booster.plan.diagonal])
-    freedom = trail.edf @ (heads[:, None] == np.arange(trail.theta.shape[1])[None]).astype(df.dtype)
-    record = Record(
-        df, steps, trail.risk[:, : longest + 1], trail.learner[:, :longest], trail.lambdas, None
-    )
-    lambdas = xp.full((len(df), len(task.problem.penalty.diagonals)), np.nan, df.dtype)
+    booked = heads[:, None] == np.arange(trail.theta.shape[1])[None]
+    freedom = matmul(trail.edf, booked.astype(df.dtype))
+    risk, chosen = trail.risk[:, : longest + 1], trail.learner[:, :longest]
     return Solution(
-        trail.theta, lambdas, 0 * df, freedom, freedom < 0, xp.isfinite(trail.theta).all(1), record
+        theta=trail.theta,
+        lambdas=xp.full((len(df), len(task.problem.penalty.diagonals)), np.nan, df.dtype),
+        width=0 * df,
+        freedom=freedom,
+        dropped=freedom < 0,
+        converged=xp.isfinite(trail.theta).all(1),
+        details=Record(df, steps, risk, chosen, trail.lambdas, None),
     )
 
 
@@ -246,7 +226,7 @@ class Stepper:
         return _step(self.booster, self.task.tau[0], self.task.problem.weight, state, self.style)
 
     def coefficients(self, state: State) -> Array:
-        return jnp.concatenate(self.task.published(state.theta), -1)
+        return self.task.coefficients(state.theta)
 
 
 _step = partial(jax.jit, static_argnums=4)(descent.step)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jqr.additive.design import Band, Penalty
 from jqr.additive.normal import flat
 from jqr.additive.triangular import cholesky, invert_lower
-from jqr.precision import matmul
+from jqr.arrays import matmul
 from jqr.terms.base import Links
 
 # With fewer regions or blocks than these, one dense factor is about as quick.

@@ -1,24 +1,20 @@
-"""Componentwise boosting as compiled loops: one step, a run of steps, and cross-validation."""
+"""One step of componentwise boosting."""
 
-from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jqr.additive import learners
-from jqr.additive.design import Design, Problem
+from jqr.additive.design import IN_RANGE, Design, Problem, stored_coefficients
 from jqr.additive.learners import Learners, Plan
+from jqr.arrays import anywhere, matmul, weighted_mean
 from jqr.expectiles import expectile
 from jqr.losses import Squared, normal_density, plain_loss
-from jqr.precision import anywhere, matmul
 
-_PATIENCE = 1500  # Steps after which learners of the default flexibility are judged too stiff.
-_MOST_DF = 15
+_DEPTH = 128  # The rows in a bucket, of which one at a time is revisited.
 
 
 class Style(NamedTuple):
@@ -38,13 +34,17 @@ class Booster(NamedTuple):
     offset: Array | None
     lambdas: Array  # Of each learner, or NaN to follow from its degrees of freedom.
 
+    def by_batch(self, values: Array) -> list[Array]:
+        """A vector over the learners, cut as their batches are."""
+        sizes = [len(batch.data) for batch in self.learners.batches]
+        return jnp.split(values, np.cumsum(sizes)[:-1])
+
     def tuned(self, df: Array) -> tuple["Booster", Array]:
-        ends = np.cumsum([len(batch.data) for batch in self.learners.batches])
-        pairs = zip(self.learners.batches, jnp.split(self.lambdas, ends[:-1]), strict=True)
+        """With learners of `df` degrees of freedom, and their lambdas."""
+        pairs = zip(self.learners.batches, self.by_batch(self.lambdas), strict=True)
         batches, lambdas = zip(*(batch.tuned(df - 1, own) for batch, own in pairs), strict=True)
-        return self._replace(
-            learners=self.learners._replace(batches=list(batches))
-        ), jnp.concatenate(lambdas)
+        tuned = self.learners._replace(batches=list(batches))
+        return self._replace(learners=tuned), jnp.concatenate(lambdas)
 
 
 class State(NamedTuple):
@@ -55,10 +55,15 @@ class State(NamedTuple):
     learner: Array  # The one that made the last step.
 
 
-def _mean(weight: Array, values: Array) -> Array:
-    # As one product, these sums stay on the calling thread, which at this size is quicker.
-    total, mass = matmul(jnp.stack([values, jnp.ones_like(values)]), weight)
-    return total / mass
+class Move(NamedTuple):
+    learner: Array
+    change: Array  # Of theta.
+
+
+def _gradient(residual: Array, tau: Array, style: Style) -> Array:
+    if style.loss == "quantile":
+        return jnp.where(residual < 0, tau - 1, tau)
+    return Squared().slope(residual, tau, None)
 
 
 def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
@@ -70,190 +75,88 @@ def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
         offset = ordered[(weights.cumsum() < tau * weights.sum() * (1 - 1e-7)).sum()]
     theta, residual = jnp.zeros_like(booster.learners.mean).at[0].set(offset), y - offset
     score = booster.problem.design.collect(weight * _gradient(residual, tau, style))
-    return State(
-        theta, residual, score, _mean(weight, plain_loss(residual, tau, style.loss)), jnp.int32(-1)
-    )
-
-
-def _gradient(residual: Array, tau: Array, style: Style) -> Array:
-    return (
-        jnp.where(residual < 0, tau - 1, tau)
-        if style.loss == "quantile"
-        else Squared().slope(residual, tau, None)
-    )
+    risk = weighted_mean(weight, plain_loss(residual, tau, style.loss))
+    return State(theta, residual, score, risk, jnp.int32(-1))
 
 
 def _length(tau: Array, weight: Array, state: State, style: Style) -> Array:
     """The reciprocal of the loss's curvature; for a quantile, were the residuals normal."""
     if style.loss == "quantile":
-        return state.risk * jnp.minimum(
-            normal_density(ndtri(tau)) ** -2, 40 / jnp.minimum(tau, 1 - tau)
-        )
-    return 1 / jnp.maximum(_mean(weight, Squared().curvature(state.residual, tau, None)), 0.25)
+        most = 40 / jnp.minimum(tau, 1 - tau)
+        return state.risk * jnp.minimum(normal_density(ndtri(tau)) ** -2, most)
+    curvature = weighted_mean(weight, Squared().curvature(state.residual, tau, None))
+    return 1 / jnp.maximum(curvature, 0.25)
 
 
-def _rescore(design: Design, score: Array, new: Array, change: Array) -> Array:
-    """Z' new, from the last. A quantile's gradient changes only where a residual's sign does."""
-    changed, which = lax.top_k((change != 0).astype(jnp.float32), len(new) // 64 + 1)
-
-    def few() -> Array:
-        return score + design.rows(which).collect(change[which])
-
-    return lax.cond(anywhere(changed.min() > 0), lambda: design.collect(new), few)
-
-
-def step(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> State:
-    design, total = booster.problem.design, booster.problem.weight.sum()
+def propose(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> Move:
+    """A share of the best learner's fit to the negative gradient."""
+    total = booster.problem.weight.sum()
     score = state.score * (total / weight.sum())
     winner, change = learners.best(booster.learners, score)
     change = change.at[0].set(score[0] / total - matmul(booster.learners.mean, change))
-    change *= booster.rate * (_length(tau, weight, state, style) if style.scaled else 1)
-    # Only the winner's entries of each row can have changed.
-    first, count = booster.plan.first_entry[winner], len(booster.plan.entries)
-    index, value = (
-        lax.dynamic_slice_in_dim(part, first, count) for part in (design.index, design.value)
-    )
-    residual = state.residual - replace(design, index=index, value=value).times(change)
-    old, new = (weight * _gradient(r, tau, style) for r in (state.residual, residual))
-    score = (
-        _rescore(design, state.score, new, new - old)
-        if style.loss == "quantile"
-        else design.collect(new)
-    )
-    return State(
-        state.theta + change,
-        residual,
-        score,
-        _mean(weight, plain_loss(residual, tau, style.loss)),
-        winner,
-    )
+    length = _length(tau, weight, state, style) if style.scaled else 1
+    return Move(winner, booster.rate * length * change)
 
 
-class Trail(NamedTuple):
-    """A run. Arrays over steps are longer than it, with NaN or -1 to spare."""
+def _moved(booster: Booster, residual: Array, move: Move) -> Array:
+    """Only the intercept and the learner's own term have changed."""
+    design, plan = booster.problem.design, booster.plan
+    coefficients = stored_coefficients(design.transform, move.change)
 
-    theta: Array
-    risk: Array
-    learner: Array
-    lambdas: Array  # Of each learner,
-    edf: Array  # and the degrees of freedom that it would have spent, were it alone.
+    def by_column(column: Array, residual: Array) -> Array:
+        return residual - coefficients[column] * design.dense[column]
 
+    def by_entry(entry: Array, residual: Array) -> Array:
+        return residual - coefficients.at[design.index[entry]].get(**IN_RANGE) * design.value[entry]
 
-@partial(jax.jit, static_argnames=("style", "room"))
-def run(booster: Booster, member: tuple[Array, Array, Array], *, style: Style, room: int) -> Trail:
-    """`member` holds the level, the learners' degrees of freedom and the number of steps."""
-    (tau, df, steps), weight = member, booster.problem.weight
-    booster, lambdas = booster.tuned(df)
-
-    def advance(done: Array, now: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state = step(booster, tau, weight, now[0], style)
-        return state, now[1].at[done + 1].set(state.risk), now[2].at[done].set(state.learner)
-
-    first = init(booster, tau, weight, style)
-    risk = jnp.full(room + 1, jnp.nan, tau.dtype).at[0].set(first.risk)
-    end, risk, chosen = lax.fori_loop(
-        0, steps, advance, (first, risk, jnp.full(room, -1, jnp.int32))
-    )
-    counts = jnp.zeros_like(lambdas).at[chosen].add((chosen >= 0).astype(tau.dtype))
-    edf, at = [], 0
-    for batch in booster.learners.batches:
-        left = (1 - booster.rate * batch.data * batch.gain) ** counts[
-            at : at + len(batch.data), None
-        ]
-        edf.append((1 - left).sum(1))
-        at += len(batch.data)
-    return Trail(end.theta, risk, chosen, lambdas, jnp.concatenate(edf))
+    residual = residual - coefficients[0]
+    for update, spans, part in (
+        (by_column, plan.columns, design.dense[1:]),
+        (by_entry, plan.entries, design.index),
+    ):
+        if len(part):
+            first, stop = jnp.asarray(spans)[move.learner]
+            residual = lax.fori_loop(first, stop, update, residual)
+    return residual
 
 
-class Search(NamedTuple):
-    df: Array
-    steps: Array
-    risk: Array  # Held out, after each step.
-    turned: Array
+def _rescored(design: Design, weight: Array, tau: Array, old: State, residual: Array) -> Array:
+    """A quantile's gradient changes only where a residual's sign does, which is seldom.
 
-
-@partial(jax.jit, static_argnames=("style", "room", "folds", "climb"))
-def cross_validate(
-    booster: Booster,
-    fold: Array,
-    member: tuple[Array, Array],
-    *,
-    style: Style,
-    room: int,
-    folds: int,
-    climb: bool,
-) -> Search:
-    """Boost the folds in step until their held-out risk has turned.
-
-    With `climb`, a risk that is slow to turn starts the search again with more flexible learners.
+    Those rows are dealt into buckets, and each round takes the last one left in every bucket.
     """
-    (tau, df), weight = member, booster.problem.weight
-    held = fold[None] == jnp.arange(folds, dtype=fold.dtype)[:, None]
-    training = jnp.where(held, 0, weight[None])
+    crossed = (residual < 0) != (old.residual < 0)
+    rows = jnp.where(crossed, jnp.arange(len(residual), dtype=jnp.int32), -1)
+    rows = jnp.pad(rows, (0, -len(rows) % _DEPTH), constant_values=-1).reshape(_DEPTH, -1)
 
-    def held_out(states: State) -> Array:
-        return _mean(
-            weight, plain_loss(jnp.where(held, states.residual, 0).sum(0), tau, style.loss)
-        )
+    def add(now: tuple[Array, Array]) -> tuple[Array, Array]:
+        score, last = now
+        change = jnp.where(last < 0, 0, jnp.where(residual[last] < 0, -weight[last], weight[last]))
+        earlier = jnp.where(rows < last[None], rows, -1).max(0)
+        return score + design.rows(last).collect(change), earlier
 
-    first = jax.vmap(lambda weight: init(booster, tau, weight, style))(training)
-    empty = jnp.full(room + 1, jnp.inf, tau.dtype).at[0].set(held_out(first))
+    def few() -> Array:
+        return lax.while_loop(lambda now: now[1].max() >= 0, add, (old.score, last))[0]
 
-    def search(state: tuple[Search, Array, Array]) -> tuple[Search, Array, Array]:
-        best, df, _ = state
-        tuned = booster.tuned(df)[0]
-        limit = jnp.where(climb & (df < _MOST_DF), min(_PATIENCE, room), room)
+    def many() -> Array:
+        return design.collect(weight * _gradient(residual, tau, Style("quantile", True)))
 
-        def advance(
-            now: tuple[State, Array, Array, Array, Array],
-        ) -> tuple[State, Array, Array, Array, Array]:
-            states, risk, done, mark, record = now
-            states = jax.vmap(lambda weight, state: step(tuned, tau, weight, state, style))(
-                training, states
-            )
-            value = held_out(states)
-            better = (
-                value < record - 1e-4 * record - 1e-9 * empty[0]
-            )  # Less than this is a plateau.
-            return (
-                states,
-                risk.at[done + 1].set(value),
-                done + 1,
-                jnp.where(better, done + 1, mark),
-                jnp.where(better, value, record),
-            )
-
-        def falling(done: Array, mark: Array) -> Array:
-            return done < mark + mark // 3 + 100
-
-        zero = jnp.int32(0)
-        _, risk, done, mark, _ = lax.while_loop(
-            lambda now: falling(now[2], now[3]) & (now[2] < limit),
-            advance,
-            (first, empty, zero, zero, empty[0]),
-        )
-        found = Search(df, risk.argmin().astype(jnp.int32), risk, ~falling(done, mark))
-        kept = jax.tree.map(partial(jnp.where, risk.min() <= best.risk.min()), found, best)
-        again = ~found.turned & (limit < room) & (risk.min() <= best.risk.min())
-        return kept._replace(turned=kept.turned | (risk.min() > best.risk.min())), 2 * df, again
-
-    start = Search(df, jnp.int32(0), empty, jnp.array(False)), df, jnp.array(True)
-    return lax.while_loop(lambda state: state[2], search, start)[0]
+    last = rows.max(0)
+    # Were the crossings few, most buckets would have none among their last rows.
+    return lax.cond(anywhere((last >= rows.size * 7 // 8).mean() > 0.75), many, few)
 
 
-@partial(jax.jit, static_argnames=("style",))
-def resample(
-    booster: Booster, most: Array, member: tuple[Array, Array, Array, Array], *, style: Style
-) -> tuple[Array, Array]:
-    """Theta and the learners used, with other weights. It stops at `most` different terms."""
-    tau, df, steps, weight = member
-    booster, terms = booster.tuned(df)[0], jnp.asarray(booster.plan.term)
+def take(
+    booster: Booster, tau: Array, weight: Array, state: State, move: Move, style: Style
+) -> State:
+    design, residual = booster.problem.design, _moved(booster, state.residual, move)
+    if style.loss == "quantile":
+        score = _rescored(design, weight, tau, state, residual)
+    else:
+        score = design.collect(weight * _gradient(residual, tau, style))
+    risk = weighted_mean(weight, plain_loss(residual, tau, style.loss))
+    return State(state.theta + move.change, residual, score, risk, move.learner)
 
-    def advance(now: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
-        state, seen, count, done = now
-        state = step(booster, tau, weight, state, style)
-        return state, seen | (terms == terms[state.learner]), count + ~seen[state.learner], done + 1
 
-    start = init(booster, tau, weight, style), terms < 0, jnp.int32(0), jnp.int32(0)
-    end = lax.while_loop(lambda now: (now[3] < steps) & (now[2] < most), advance, start)
-    return end[0].theta, end[1]
+def step(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> State:
+    return take(booster, tau, weight, state, propose(booster, tau, weight, state, style), style)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqr.precision import STATIC, AnyArray, matmul, namespace
+from jqr.arrays import STATIC, AnyArray, matmul, namespace
 
 # Checking the indices of a design would take as long as using them.
 IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}

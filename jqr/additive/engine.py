@@ -11,7 +11,9 @@ from jqr.additive.assembly import Structure
 from jqr.additive.design import Problem, Shape
 from jqr.additive.normal import Blocks
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, Precision, namespace
+from jqr.arrays import STATIC, AnyArray, namespace
+from jqr.parallel import each
+from jqr.precision import Precision
 from jqr.scaling import Scale
 
 
@@ -51,6 +53,9 @@ class Task:
         intercept, *others = self.structure.published(theta * unit)
         return [intercept + shift, *others]
 
+    def coefficients(self, theta: AnyArray) -> AnyArray:
+        return namespace(self, theta).concatenate(self.published(theta), -1)
+
 
 @storable
 class Solution(NamedTuple):
@@ -65,9 +70,13 @@ class Solution(NamedTuple):
     details: Any = None  # Whatever else the engine reports.
 
 
+def sample_covariance(task: Task, errors: AnyArray) -> Blocks:
+    """Each member's mean outer product of errors in theta, from (members, draws, coordinates)."""
+    return each(_mean_outer, (), errors, shape=task.structure.shape)
+
+
 @partial(jax.jit, static_argnames=("shape",))
-def sample_covariance(errors: AnyArray, *, shape: Shape) -> Blocks:
-    """The mean outer product of the rows."""
+def _mean_outer(errors: AnyArray, *, shape: Shape) -> Blocks:
     return Blocks.outer(shape, errors.T / len(errors) ** 0.5)
 
 

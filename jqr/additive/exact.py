@@ -15,7 +15,7 @@ from jqr.additive.interior import Program, Vertex
 from jqr.additive.newton import spread
 from jqr.additive.normal import Blocks
 from jqr.archive import storable
-from jqr.precision import AnyArray, anywhere, first_rows
+from jqr.arrays import AnyArray, anywhere
 
 _MAX_STEPS, _BAND_STEPS, _BANDS = 200, 60, 5
 _LONG = 16_384  # Rows from which a band of them repays its compilation.
@@ -60,16 +60,18 @@ def _on_bands(
     design, penalty, y, weight = program.problem
     doubt = program.distance * jnp.sqrt(jnp.maximum(quadratic(design, inverse), 0))
     # Steps of the golden ratio spread the sample evenly, and fall in with no period.
-    turns = jnp.arange(len(y), dtype=jnp.uint32) * jnp.uint32(2654435769)
+    row = jnp.arange(len(y), dtype=jnp.int32)
+    turns = row.astype(jnp.uint32) * jnp.uint32(2654435769)
     sample = turns < jnp.uint32(2**32 * 0.98 * size / len(y))
 
     def advance(last: _Round) -> _Round:
         first = last.number == 0
         near = _nearest(jnp.where(weight > 0, abs(last.residual) / doubt, jnp.inf), size)
         inside = jnp.where(first, sample, near)
-        which, count = first_rows(inside, size)
-        real = jnp.arange(size) < count
-        own = jnp.where(real, weight[which], 0) * jnp.where(first, len(y) / size, 1)
+        place = jnp.where(inside, jnp.cumsum(inside, dtype=jnp.int32) - 1, size)
+        which = jnp.zeros(size, jnp.int32).at[place].set(row, mode="drop")
+        own = jnp.where(jnp.arange(size) < inside.sum(), weight[which], 0)
+        own *= jnp.where(first, len(y) / size, 1)
         signs = jnp.where(last.residual < 0, program.tau - 1, program.tau)
         band = program._replace(
             problem=Problem(design.rows(which), penalty, y[which], own),
@@ -79,9 +81,8 @@ def _on_bands(
         found = interior.solve(band, last.vertex.theta, _BAND_STEPS, enough)
         residual = y - design.times(found.theta)
         kept = (inside | (weight == 0) | (residual * signs >= 0)).all()
-        back = jnp.where(real, which, len(y))
-        multipliers = signs.at[back].set(found.multipliers, mode="drop")
-        stiffness = jnp.zeros_like(y).at[back].set(found.stiffness, mode="drop")
+        multipliers = jnp.where(inside, found.multipliers.at[place].get(mode="clip"), signs)
+        stiffness = jnp.where(inside, found.stiffness.at[place].get(mode="clip"), 0)
         vertex = Vertex(found.theta, multipliers, stiffness, found.solved & kept & ~first)
         return _Round(vertex, residual, found.solved, last.number + 1)
 

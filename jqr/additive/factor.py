@@ -11,7 +11,7 @@ from jqr.additive.chain import Chain
 from jqr.additive.design import Design, Penalty
 from jqr.additive.normal import Blocks, flat, hessian
 from jqr.additive.triangular import Apart, cholesky, invert_lower
-from jqr.precision import matmul
+from jqr.arrays import matmul
 
 
 class Factor(NamedTuple):

@@ -11,9 +11,9 @@ from jqr.additive.penalised import Penalized
 from jqr.additive.result import AdditiveFit, conclude
 from jqr.additive.task import check_aliasing, read_task
 from jqr.additive.tuning import Member
+from jqr.arrays import AnyArray, is_traced
 from jqr.losses import LOSSES
 from jqr.parallel import each
-from jqr.precision import AnyArray, is_traced
 
 
 def additive_quantile(

@@ -17,12 +17,13 @@ from jqr.additive.gram import gram
 from jqr.additive.normal import Blocks
 from jqr.additive.posterior import Draws, diagnose
 from jqr.additive.sampler import Draw, Posterior
-from jqr.additive.task import read_task
+from jqr.additive.task import one_level
 from jqr.additive.tuning import Member
 from jqr.archive import storable
+from jqr.arrays import STATIC, AnyArray, choose, concatenated, is_traced, pick, without_derivatives
+from jqr.jobs import progress
 from jqr.losses import SmoothedCheck
 from jqr.parallel import check_mesh, each
-from jqr.precision import STATIC, AnyArray, is_traced, progress, without_derivatives
 
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit
@@ -68,7 +69,7 @@ class Gibbs:
     def stored(self) -> "Gibbs":
         return replace(self, seed=_key_data(self.seed, np), mesh=None)
 
-    def _prepare(self, task: Task) -> tuple[Posterior, Draw, Array]:
+    def _prepare(self, task: Task) -> tuple[Posterior, Array]:
         if task.loss != "quantile":
             raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
         if task.width is not None or (task.lambdas is not None and task.lambdas.size):
@@ -81,49 +82,43 @@ class Gibbs:
 
     def sampler(self, terms: Any, y: Any, tau: Any, *, weights: Any = None) -> "Sampler":
         """The pure functions `init` and `step` of one chain at one level, for a JAX pipeline."""
-        task = read_task("quantile", terms, y, tau, None, None, weights).task
-        if len(task.tau) > 1:
-            raise ValueError("A sampler is for one level; use jax.vmap for several.")
-        model, centre, _ = jax.tree.map(lambda values: jnp.asarray(values[0]), self._prepare(task))
-        return Sampler(jax.tree.map(jnp.asarray, task), model, centre)
+        task = one_level("quantile", terms, y, tau, weights)
+        models, _ = self._prepare(task)
+        return jax.tree.map(jnp.asarray, Sampler(task, pick(models, 0)))
 
     def solve(self, task: Task) -> Solution:
         task = without_derivatives(task, "Gibbs sampling")
-        xp, levels, sweeps = task.precision.xp, len(task.tau), self.warmup + self.draws
-        kept = levels * self.chains * self.draws * task.structure.shape.size
+        kept = len(task.tau) * self.chains * self.draws * task.structure.shape.size
         if kept > MAX_DRAWN:
             raise ValueError(
                 f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for "
                 "fewer draws, chains or levels."
             )
         if is_traced(self.seed):
-            task, xp = jax.tree.map(jnp.asarray, task), jnp
-        model, centre, freedom = self._prepare(task)
-        models, states = jax.tree.map(lambda v: xp.repeat(v, self.chains, 0), (model, centre))
-        chain = np.tile(np.arange(self.chains, dtype=np.int32), levels)
-        shared, size, chunks = (
-            (task.problem, _key_data(self.seed, xp)),
-            _CHUNK if xp is np else sweeps,
-            [],
-        )
-        for first in progress(range(0, sweeps, size), "Sampling"):
-            found = each(
-                _run, (*shared, np.int32(first)), (models, states, chain), mesh=self.mesh, size=size
-            )
-            states = jax.tree.map(lambda values: values[:, -1], found)
-            keep = slice(max(self.warmup - first, 0), sweeps - first)
-            chunks.append(jax.tree.map(lambda values, keep=keep: values[:, keep], found))
-
-        def joined(*parts: AnyArray) -> AnyArray:
-            return xp.concatenate(parts, 1).reshape(
-                levels, self.chains, self.draws, *parts[0].shape[2:]
-            )
-
-        draws = jax.tree.map(joined, *chunks)
+            task = jax.tree.map(jnp.asarray, task)
+        xp = task.precision.xp
+        models, freedom = self._prepare(task)
+        draws = self._draw(task, models)
         theta = draws.theta.mean((1, 2))
         lambdas = xp.exp(xp.log(draws.scale[..., None] / (2 * draws.variances)).mean((1, 2)))
-        return Solution(
-            theta, lambdas, 0 * task.tau, freedom, model.dropped, xp.isfinite(theta).all(1), draws
+        finite = xp.isfinite(theta).all(1)
+        return Solution(theta, lambdas, 0 * task.tau, freedom, models.dropped, finite, draws)
+
+    def _draw(self, task: Task, models: Posterior) -> Draw:
+        """The draws that are kept, with axes (level, chain, draw) in front."""
+        xp, levels, sweeps = task.precision.xp, len(task.tau), self.warmup + self.draws
+        models = jax.tree.map(lambda values: xp.repeat(values, self.chains, 0), models)
+        chains = np.tile(np.arange(self.chains, dtype=np.int32), levels)
+        seed, size = _key_data(self.seed, xp), _CHUNK if xp is np else sweeps
+        states, kept = models.centre, []
+        for first in progress(range(0, sweeps, size), "Sampling"):
+            shared = task.problem, seed, np.int32(first)
+            found = each(_run, shared, (models, states, chains), mesh=self.mesh, size=size)
+            states = pick(found, np.s_[:, -1])
+            kept.append(pick(found, np.s_[:, max(self.warmup - first, 0) : sweeps - first]))
+        return jax.tree.map(
+            lambda values: values.reshape(levels, self.chains, *values.shape[1:]),
+            concatenated(kept, axis=1),
         )
 
     def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
@@ -133,9 +128,7 @@ class Gibbs:
         if cluster is not None:
             raise ValueError('The plain posterior ignores clusters; use posterior="calibrated".')
         draws = solution.details.theta.reshape(len(solution.theta), -1, solution.theta.shape[1])
-        return each(
-            sample_covariance, (), draws - solution.theta[:, None], shape=task.structure.shape
-        )
+        return sample_covariance(task, draws - solution.theta[:, None])
 
     def details(self, fit: "AdditiveFit") -> Draws:
         return Draws(fit)
@@ -155,8 +148,8 @@ def _key_data(seed: Any, xp: Any) -> AnyArray:
 @partial(jax.jit, static_argnames=("plain",))
 def _prepare(
     problem: Problem, prior: tuple[Array, ...] | None, tau: Array, *, plain: bool
-) -> tuple[Posterior, Draw, Array]:
-    """The model, its rough centre and its degrees of freedom, all from the penalised fit."""
+) -> tuple[Posterior, Array]:
+    """The model and its degrees of freedom, both from the penalised fit."""
     loss, penalty = SmoothedCheck(), problem.penalty
     found = newton.solve(problem, Member(tau, None, None), loss=loss)
     residual = problem.y - problem.design.times(found.theta)
@@ -168,12 +161,10 @@ def _prepare(
     faint = jnp.nan_to_num(scale * ratios.min(1), posinf=1.0)
     shape, scale_rate, rates = prior or (jnp.full_like(tau, 1e-3), 1e-3 * scale, 0.05 * faint)
     rates = jnp.broadcast_to(rates, faint.shape)
-    model = Posterior(tau, shape, scale_rate if plain else None, rates, found.dropped, information)
-    return (
-        model,
-        Draw(found.theta, scale, jnp.maximum(scale / (2 * found.lambdas), rates)),
-        found.freedom,
-    )
+    centre = Draw(found.theta, scale, jnp.maximum(scale / (2 * found.lambdas), rates))
+    sampled = scale_rate if plain else None
+    model = Posterior(tau, shape, sampled, rates, found.dropped, information, centre)
+    return model, found.freedom
 
 
 def _disperse(key: Array, centre: Draw) -> Draw:
@@ -193,7 +184,7 @@ def _run(
 ) -> Draw:
     model, state, chain = member
     start_key, key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(seed), chain))
-    state = jax.tree.map(partial(jnp.where, first == 0), _disperse(start_key, state), state)
+    state = choose(first == 0, _disperse(start_key, state), state)
 
     def sweep(state: Draw, number: Array) -> tuple[Draw, Draw]:
         state = sampler.step(jax.random.fold_in(key, number), problem, model, state)
@@ -207,16 +198,15 @@ class Sampler(NamedTuple):
 
     task: Task
     model: Posterior
-    centre: Draw
 
     def init(self, key: Array) -> Draw:
-        return _disperse(key, self.centre)
+        return _disperse(key, self.model.centre)
 
     def step(self, key: Array, state: Draw) -> Draw:
         return _step(key, self.task.problem, self.model, state)
 
     def coefficients(self, state: Draw) -> Array:
-        return jnp.concatenate(self.task.published(state.theta), -1)
+        return self.task.coefficients(state.theta)
 
 
 _step = jax.jit(sampler.step)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jqr.additive.design import IN_RANGE, Design
 from jqr.additive.normal import Blocks
-from jqr.precision import matmul
+from jqr.arrays import matmul
 
 # Rows whose weight has changed are visited in chunks: a share of all, that repays its overhead.
 _CHUNKS, _LEAST_CHUNK = 16, 500

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jqr.additive.design import Problem
 from jqr.additive.factor import Factor, factorise
 from jqr.additive.gram import gram
+from jqr.arrays import choose, matmul
 from jqr.losses import check_loss
-from jqr.precision import choose, matmul
 
 _CAUTION = 0.99  # The share of the way to a bound that a step may go.
 

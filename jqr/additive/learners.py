@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jqr.additive.assembly import GROUPED, Structure
+from jqr.additive.assembly import DENSE, GROUPED, Structure
 from jqr.additive.design import Problem
 from jqr.additive.gram import gram
 from jqr.additive.normal import Blocks
-from jqr.precision import AnyArray, anywhere, matmul
+from jqr.arrays import AnyArray, anywhere, matmul
 
 
 class Plan(NamedTuple):
@@ -26,8 +26,8 @@ class Plan(NamedTuple):
     batches: tuple[np.ndarray, ...]  # Each is (learners, coordinates).
     diagonal: tuple[np.ndarray, ...]  # Likewise, for learners of grouped effects.
     term: np.ndarray
-    first_entry: np.ndarray  # Where the term's entries start in a row of the design.
-    entries: np.ndarray  # Empty; its length is the most entries that one term has.
+    columns: np.ndarray  # The start and stop of the term's dense columns in the design,
+    entries: np.ndarray  # and of its indexed entries.
 
 
 def plan(structure: Structure, split: bool) -> tuple[Plan, list[str]]:
@@ -50,11 +50,10 @@ def plan(structure: Structure, split: bool) -> tuple[Plan, list[str]]:
         tuple(np.stack([one[0] for one in batches[key]]) for key in keys if key[0] == grouped)
         for grouped in (False, True)
     )
-    spans = [structure.places[at].entries for at in terms]
-    first = np.array([span.start for span in spans], np.int32)
-    return Plan(
-        dense, diagonal, np.array(terms, np.int32), first, np.zeros((max(map(len, spans)), 0))
-    ), list(names)
+    places = [structure.places[at] for at in terms]
+    spans = [(own.stored if own.kind == DENSE else range(0), own.entries) for own in places]
+    ends = np.array([[(span.start, span.stop) for span in pair] for pair in spans], np.int32)
+    return Plan(dense, diagonal, np.array(terms, np.int32), ends[:, 0], ends[:, 1]), list(names)
 
 
 class Batch(NamedTuple):
@@ -71,11 +70,9 @@ class Batch(NamedTuple):
         return self.basis * own if self.basis.ndim == 2 else matmul(own[:, None], self.basis)[:, 0]
 
     def expand(self, along: Array) -> Array:
-        return (
-            self.basis * along
-            if self.basis.ndim == 2
-            else matmul(self.basis, along[..., None])[..., 0]
-        )
+        if self.basis.ndim == 2:
+            return self.basis * along
+        return matmul(self.basis, along[..., None])[..., 0]
 
     def tuned(self, df: Array, given: Array) -> tuple["Batch", Array]:
         """With `df` degrees of freedom beside the constant, and the lambdas that give them.
@@ -83,9 +80,8 @@ class Batch(NamedTuple):
         A learner keeps one more than its unpenalised part has, or it could never bend. A
         lambda that is `given`, and not NaN, overrules all that.
         """
-        goal = jnp.maximum(
-            df, jnp.where(df < (self.data == 1).sum(1) + 0.5, (self.data == 1).sum(1) + 1, 0)
-        )
+        free = (self.data == 1).sum(1, dtype=df.dtype)
+        goal = jnp.where(df < free + 0.5, free + 1, df)
 
         def gain(logs: Array) -> Array:
             return 1 / (self.data + jnp.exp(logs)[:, None] * (1 - self.data))
@@ -99,9 +95,8 @@ class Batch(NamedTuple):
         reach = jnp.full_like(self.unit, -jnp.log(jnp.finfo(self.unit.dtype).eps))
         logs = lax.fori_loop(0, 60, halve, (-reach, reach))[0]
         logs = jnp.where(jnp.isnan(given), logs, jnp.log(given / self.unit))
-        return self._replace(gain=jnp.where(self.data > 0, gain(logs), 0)), jnp.exp(
-            logs
-        ) * self.unit
+        tuned = self._replace(gain=jnp.where(self.data > 0, gain(logs), 0))
+        return tuned, jnp.exp(logs) * self.unit
 
 
 def _diagonalise(data: Array, penalty: Array) -> tuple[Array, Array, Array]:
@@ -136,9 +131,8 @@ def build(problem: Problem, plan: Plan) -> Learners:
     for own in plan.diagonal:
         data = matrix.diagonal()[own]
         unit = data.mean(1) + jnp.finfo(data.dtype).tiny
-        batches.append(
-            Batch(own, lax.rsqrt(data + unit[:, None]), data / (data + unit[:, None]), unit)
-        )
+        total = data + unit[:, None]
+        batches.append(Batch(own, lax.rsqrt(total), data / total, unit))
     return Learners(batches, mean)
 
 
@@ -147,14 +141,11 @@ def best(learners: Learners, score: Array) -> tuple[Array, Array]:
     centred = score - learners.mean * score[0]
     alongs = [batch.project(centred) for batch in learners.batches]
     falls = [
-        (t * t * b.gain * (2 - b.data * b.gain)).sum(1)
-        for t, b in zip(alongs, learners.batches, strict=True)
+        (along**2 * batch.gain * (2 - batch.data * batch.gain)).sum(1)
+        for along, batch in zip(alongs, learners.batches, strict=True)
     ]
-    winner, step, first = (
-        jnp.concatenate(falls).argmax().astype(jnp.int32),
-        jnp.zeros_like(score),
-        0,
-    )
+    winner = jnp.concatenate(falls).argmax().astype(jnp.int32)
+    step, first = jnp.zeros_like(score), 0
     for along, batch in zip(alongs, learners.batches, strict=True):
         won = (first + jnp.arange(len(along), dtype=jnp.int32) == winner)[:, None]
         own = jnp.where(won, along * batch.gain, 0)

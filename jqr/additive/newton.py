@@ -14,8 +14,8 @@ from jqr.additive.factor import aliased, factorise
 from jqr.additive.gram import Sums
 from jqr.additive.normal import Blocks
 from jqr.additive.tuning import Member, Tuner
+from jqr.arrays import choose
 from jqr.losses import Loss, Squared
-from jqr.precision import choose
 
 _MAX_STEPS, _MAX_TRIES = 300, 20
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr.additive.design import Penalty, Shape
-from jqr.precision import matmul
+from jqr.arrays import matmul
 
 HELD = 1e30  # The curvature that holds a coordinate still.
 

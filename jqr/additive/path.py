@@ -9,8 +9,8 @@ from jqr import checks
 from jqr.additive import learners
 from jqr.additive.boosting import Boosting, Record, check_steps, ranks, rerun
 from jqr.additive.result import AdditiveFit
+from jqr.arrays import AnyArray
 from jqr.losses import LOSSES
-from jqr.precision import AnyArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,9 +16,9 @@ from jqr.additive.engine import Solution, Task
 from jqr.additive.normal import Blocks
 from jqr.additive.tuning import Member
 from jqr.archive import storable
+from jqr.arrays import STATIC, AnyArray, constant, is_traced
 from jqr.losses import LOSSES, Loss
 from jqr.parallel import each
-from jqr.precision import STATIC, AnyArray, constant, is_traced
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 

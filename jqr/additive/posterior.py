@@ -9,7 +9,7 @@ import numpy as np
 from jqr import checks
 from jqr.additive.engine import Task
 from jqr.additive.sampler import Draw
-from jqr.precision import AnyArray
+from jqr.arrays import AnyArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

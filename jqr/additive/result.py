@@ -18,8 +18,9 @@ from jqr.additive.normal import Blocks
 from jqr.additive.shortfall import shortfall
 from jqr.additive.snapshot import Snapshot
 from jqr.additive.task import Request, cluster_codes
+from jqr.arrays import AnyArray, constant, is_traced, matmul, namespace
 from jqr.parallel import each
-from jqr.precision import AnyArray, Precision, constant, is_traced, matmul, namespace
+from jqr.precision import Precision
 from jqr.terms.base import Rows, Term
 
 
@@ -234,12 +235,11 @@ def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFi
         return xp.reshape(values, request.batch + values.shape[1:])
 
     fitted = _curves(request, structure.terms, task.problem.design, solution.theta, task.rows)
-    coefficients = xp.concatenate(task.published(solution.theta), -1)
     lambdas = solution.lambdas if task.lambdas is None else task.lambdas
     edf = [solution.freedom[:, part(at.free)].sum(1, keepdims=True) for at in structure.places]
     return AdditiveFit(
         fitted=shaped(fitted),
-        coefficients=shaped(xp.where(sound[:, None], coefficients, np.nan)),
+        coefficients=shaped(xp.where(sound[:, None], task.coefficients(solution.theta), np.nan)),
         lambdas=shaped(lambdas * task.lambda_unit),
         edf=shaped(xp.concatenate([solution.freedom[:, :0], *edf], 1)),
         converged=shaped(solution.converged & sound),

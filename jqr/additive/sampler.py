@@ -11,15 +11,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from jqr.additive.design import Penalty, Problem
+from jqr.additive.design import IN_RANGE, Penalty, Problem
 from jqr.additive.factor import factorise
 from jqr.additive.gram import gram
 from jqr.archive import storable
+from jqr.arrays import choose, matmul, weighted_mean
 from jqr.losses import check_loss
-from jqr.precision import matmul
 
 _STRIDE, _PASSES = 3.0, 2  # The longest proposal for a log variance, and how many each gets.
 _SERIES = 14  # Terms of an exponential, which are enough for such strides.
+
+
+@storable
+class Draw(NamedTuple):
+    theta: Array
+    scale: Array
+    variances: Array
 
 
 class Posterior(NamedTuple):
@@ -31,13 +38,7 @@ class Posterior(NamedTuple):
     rates: Array
     dropped: Array
     information: Array  # Roughly what the data tell of each coordinate, were the scale 1.
-
-
-@storable
-class Draw(NamedTuple):
-    theta: Array
-    scale: Array
-    variances: Array
+    centre: Draw  # Roughly where the posterior lies. Neither of these two changes it.
 
 
 def _mixing(key: Array, residual: Array, k: Array, scale: Array) -> Array:
@@ -52,7 +53,8 @@ def _coefficients(
     key: Array, problem: Problem, model: Posterior, state: Draw, residual: Array
 ) -> Array:
     """All coefficients at once, since terms that compete would mix badly one at a time."""
-    (design, penalty, _, weight), k = problem.chained(0), model.tau * (1 - model.tau)
+    design, penalty, _, weight = problem.chained(0)
+    k = model.tau * (1 - model.tau)
     rows_key, noise_key = jax.random.split(key)
     own = state.scale / jnp.where(weight > 0, weight, 1)
     precision = weight * k / (2 * state.scale * _mixing(rows_key, residual, k, own))
@@ -61,9 +63,9 @@ def _coefficients(
     factor = factorise(gram(design, precision), penalty, 0.5 / state.variances, model.dropped)
     toward = factor.forward(score[:, None])
     noise = jax.random.normal(noise_key, toward.shape, score.dtype)
-    # Adler's overrelaxation offsets the slowness that the mixture brings at outer levels. It slows
-    # the variances, which are the slowest at central ones.
-    overshoot = 0.8 * abs(1 - 2 * model.tau)
+    # Adler's overrelaxation offsets the slowness that the mixture brings, above all at outer
+    # levels. Too much of it slows the variances, which are the slowest at central ones.
+    overshoot = jnp.maximum(0.8 * abs(1 - 2 * model.tau), 0.25)
     step = (1 + overshoot) * toward + jnp.sqrt(1 - overshoot**2) * noise
     return jnp.where(model.dropped, 0, state.theta + factor.backward(step)[:, 0])
 
@@ -92,10 +94,8 @@ def _variances(key: Array, penalty: Penalty, model: Posterior, state: Draw) -> A
     acts = penalty.diagonals > 0
     shared = (acts & (acts.sum(0, keepdims=True) > 1)).any(1)
     kept = jnp.where(shared, state.variances, drawn)
-    accept = jax.random.exponential(accept_key, dtype=rates.dtype) > odds(kept, drawn) - odds(
-        drawn, kept
-    )
-    return jnp.where(accept, drawn, kept)
+    threshold = -jax.random.exponential(accept_key, dtype=rates.dtype)
+    return jnp.where(odds(drawn, kept) - odds(kept, drawn) > threshold, drawn, kept)
 
 
 def _stretched(penalty: Penalty, theta: Array, logs: Array) -> Array:
@@ -111,49 +111,57 @@ def _stretched(penalty: Penalty, theta: Array, logs: Array) -> Array:
     pulls = logs[row] * value / penalty.diagonals[owner, row]
 
     def nest(power: Array, total: Array) -> Array:
-        return (
-            (half * theta)
-            .at[row]
-            .add(pulls * total[column] / (_SERIES - power).astype(theta.dtype))
-        )
+        linked = pulls * total[column] / (_SERIES - power).astype(theta.dtype)
+        return (half * theta).at[row].add(linked, **IN_RANGE)
 
-    return half * lax.fori_loop(0, _SERIES, nest, half * theta)
+    terms = jnp.where(pulls.any(), _SERIES, 0)  # Only a field's own moves need any.
+    return half * lax.fori_loop(0, terms, nest, half * theta)
+
+
+class _Weave(NamedTuple):
+    draw: Draw
+    mode: Array  # Roughly that of theta, at the draw's variances.
+    log_density: Array
 
 
 def _interweave(key: Array, problem: Problem, model: Posterior, state: Draw) -> Draw:
     """Move each variance together with the coordinates that it, and not the data, keeps small.
 
-    Given those coordinates a variance can hardly move, so the conjugate draw alone is slow.
+    Given those coordinates a variance can hardly move, so the conjugate draw alone is slow. Here
+    they follow their mode, and their distance from it follows their spread.
     """
     design, penalty, y, weight = problem
-    data = model.information / state.scale
+    mass, data = weight.sum() / state.scale, model.information / state.scale
 
-    def log_density(state: Draw) -> Array:
-        spent = matmul(weight, check_loss(y - design.times(state.theta), model.tau))
-        return _log_prior(penalty, model, state.theta, state.variances) - spent / state.scale
+    def log_precision(variances: Array) -> Array:
+        total = data + matmul(1 / variances, penalty.diagonals)
+        return jnp.log(jnp.where(penalty.free, 1, total))
 
-    def precision(variances: Array) -> Array:
-        return jnp.where(penalty.free, 1, data + matmul(1 / variances, penalty.diagonals))
+    def mode(variances: Array) -> Array:
+        logs = log_precision(model.centre.variances) - log_precision(variances)
+        return _stretched(penalty, model.centre.theta, jnp.clip(logs, -2 * _STRIDE, _STRIDE))
 
-    def move(
-        now: tuple[Draw, Array], drawn: tuple[Array, Array]
-    ) -> tuple[tuple[Draw, Array], None]:
-        (old, density), (step, threshold) = now, drawn
-        variances = old.variances * jnp.exp(step)
-        logs = jnp.log(precision(old.variances) / precision(variances)) / 2
-        new = Draw(_stretched(penalty, old.theta, logs), old.scale, variances)
-        proposed = log_density(new)
-        accept = proposed - density + logs.sum() > -threshold
-        return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new, proposed), now), None
+    def log_density(draw: Draw) -> Array:
+        spent = weighted_mean(weight, check_loss(y - design.times(draw.theta), model.tau))
+        return _log_prior(penalty, model, draw.theta, draw.variances) - mass * spent
+
+    def move(old: _Weave, drawn: tuple[Array, Array]) -> tuple[_Weave, None]:
+        step, threshold = drawn
+        variances = old.draw.variances * jnp.exp(step)
+        logs = (log_precision(old.draw.variances) - log_precision(variances)) / 2
+        middle = mode(variances)
+        theta = middle + _stretched(penalty, old.draw.theta - old.mode, logs)
+        draw = Draw(theta, state.scale, variances)
+        new = _Weave(draw, middle, log_density(draw))
+        return choose(new.log_density - old.log_density + logs.sum() > threshold, new, old), None
 
     step_key, accept_key = jax.random.split(key)
-    moves, dtype = _PASSES * len(state.variances), y.dtype
-    strides = _STRIDE * jnp.minimum(1, 3 / jnp.sqrt((penalty.diagonals > 0).sum(1).astype(dtype)))
-    steps = jnp.tile(jnp.diag(strides), (_PASSES, 1)) * jax.random.uniform(
-        step_key, (moves, 1), dtype, -1
-    )
-    drawn = steps, jax.random.exponential(accept_key, (moves,), dtype)
-    return lax.scan(move, (state, log_density(state)), drawn)[0][0]
+    moves, sizes = _PASSES * len(state.variances), (penalty.diagonals > 0).sum(1, dtype=y.dtype)
+    strides = jnp.tile(jnp.diag(_STRIDE * jnp.minimum(1, 5 / jnp.sqrt(sizes))), (_PASSES, 1))
+    steps = strides * jax.random.uniform(step_key, (moves, 1), y.dtype, -1)
+    thresholds = -jax.random.exponential(accept_key, (moves,), y.dtype)
+    start = _Weave(state, mode(state.variances), log_density(state))
+    return lax.scan(move, start, (steps, thresholds))[0].draw
 
 
 def step(key: Array, problem: Problem, model: Posterior, state: Draw) -> Draw:

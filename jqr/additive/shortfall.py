@@ -8,7 +8,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.additive.penalised import Penalized
-from jqr.precision import AnyArray, is_traced
+from jqr.arrays import AnyArray, is_traced
 
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit

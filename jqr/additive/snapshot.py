@@ -9,7 +9,8 @@ from jqr.additive.assembly import assemble
 from jqr.additive.engine import Engine, Solution, Task
 from jqr.additive.task import Request, pose
 from jqr.archive import storable
-from jqr.precision import AnyArray, Precision
+from jqr.arrays import AnyArray
+from jqr.precision import Precision
 from jqr.scaling import Scale
 from jqr.terms.base import Term
 

@@ -12,7 +12,8 @@ from jqr import checks
 from jqr.additive.assembly import Structure, assemble
 from jqr.additive.design import Problem
 from jqr.additive.engine import Task
-from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace
+from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace
+from jqr.precision import Precision
 from jqr.scaling import standardised
 from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
@@ -82,6 +83,14 @@ def read_task(
     problem = pose(structure, rows, xp.where(used, y, 0), weight, precision)
     task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
     return _with_members(task, lambdas, smoothing, used.any())
+
+
+def one_level(loss: str, terms: Any, y: Any, tau: Any, weights: Any) -> Task:
+    """The task of an engine's `init` and `step`."""
+    task = read_task(loss, terms, y, tau, None, None, weights).task
+    if len(task.tau) > 1:
+        raise ValueError("init and step are for one level; use jax.vmap for several.")
+    return task
 
 
 def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> Request:

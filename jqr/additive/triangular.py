@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jqr.additive.normal import flat
-from jqr.precision import matmul
+from jqr.arrays import matmul
 
 _HALVED = 320  # From this size on, it pays not to solve for the zeros of a triangular inverse.
 

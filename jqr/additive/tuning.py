@@ -12,8 +12,8 @@ from jax import Array
 from jqr.additive.design import Penalty, Problem
 from jqr.additive.factor import Factor
 from jqr.additive.normal import Blocks
+from jqr.arrays import matmul
 from jqr.losses import Loss
-from jqr.precision import matmul
 
 _LONGEST_STEP, _RANGE = 3.0, 25.0  # In log lambda: one step, and all of them.
 _MAX_STEPS = 60

@@ -1,5 +1,6 @@
 """The `jqr` command."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,18 +29,20 @@ def _keep_compiled_code() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _complain(kind: str, message: object) -> None:
+    print(f"jqr: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one line on standard error."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", FitWarning)
-        warnings.showwarning = lambda message, *_: print(
-            f"jqr: warning: {message}", file=sys.stderr
-        )
+        warnings.showwarning = lambda message, *_: _complain("warning", message)
         try:
             command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
             command(*bound.args, **bound.kwargs)
         except (CycloptsError, ValueError, OSError) as error:
-            print(f"jqr: error: {' '.join(str(error).split())}", file=sys.stderr)
+            _complain("error", error)
             return 2
         except KeyboardInterrupt:
             return 130
@@ -48,4 +51,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> None:
     _keep_compiled_code()
-    sys.exit(run())
+    # Imports, tracing and reading make millions of objects that last. Searching those for garbage,
+    # and again at exit, would take a quarter of a short run.
+    gc.set_threshold(1_000_000)
+    status = run()
+    gc.freeze()
+    sys.exit(status)

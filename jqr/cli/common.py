@@ -9,7 +9,7 @@ import numpy as np
 from cyclopts import Parameter
 
 from jqr.archive import replacing
-from jqr.tables.files import STREAM
+from jqr.tables.reading import STREAM
 
 Numbers = Annotated[tuple[float, ...], Parameter(consume_multiple=True, negative=())]
 Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())]
@@ -47,13 +47,8 @@ def curves(fit: Any, loss: str, new: Any, coverage: float | None) -> list[tuple[
     kinds = {"": fit.predict(new)}
     if coverage is not None:
         kinds["_lower"], kinds["_upper"] = fit.interval(new, coverage=coverage)
-    return [
-        (f"{loss[0]}{level:g}{kind}", curve)
-        for kind, values in kinds.items()
-        for level, curve in zip(
-            np.ravel(fit.tau), np.reshape(values, (np.size(fit.tau), -1)), strict=True
-        )
-    ]
+    names = [f"{loss[0]}{level:g}{kind}" for kind in kinds for level in np.ravel(fit.tau)]
+    return list(zip(names, np.reshape(list(kinds.values()), (len(names), -1)), strict=True))
 
 
 def draw(path: Path, fill: Callable[[Any], Any]) -> None:
@@ -63,3 +58,9 @@ def draw(path: Path, fill: Callable[[Any], Any]) -> None:
     fill(figure)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=150)
+
+
+def draw_effects(path: Path, model: Any, coverage: float | None) -> None:
+    from jqr.plots.additive import draw_all
+
+    draw(path, lambda figure: draw_all(figure, model, coverage or 0.95, None))

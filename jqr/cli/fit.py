@@ -10,15 +10,10 @@ from jqr import checks
 from jqr.cli import common
 from jqr.cli.common import Decimal, Loss, Names, Numbers, Output, Stream
 from jqr.tables import builders, reports
-from jqr.tables.files import read_sheet, write_table
 from jqr.tables.formula import Formula, parse
+from jqr.tables.reading import read_sheet
 from jqr.tables.sheet import folded
-
-_METHODS: dict[str, Any] = {
-    "penalized": jqr.Penalized,
-    "gibbs": jqr.Gibbs,
-    "boosting": jqr.Boosting,
-}
+from jqr.tables.writing import write_table
 
 
 def fit(
@@ -90,66 +85,51 @@ def fit(
         date_format: How the dates are written, such as %d/%m/%Y, where that is in doubt.
     """
     levels, parsed = np.unique(checks.levels(tau)), parse(formula)
-    options: dict[str, dict[str, Any]] = {
-        "penalized": {"criterion": criterion, "lambdas": lambdas or None, "smoothing": smoothing},
-        "gibbs": {
-            "draws": draws,
-            "warmup": warmup,
-            "chains": chains,
-            "seed": seed,
-            "posterior": posterior,
-        },
-        "boosting": {"steps": steps, "rate": rate, "df": df, "groups": groups},
-    }
-    given = {
-        owner: {k: v for k, v in own.items() if v is not None} for owner, own in options.items()
-    }
-    for owner, own in given.items():
-        if own and owner != method:
-            raise ValueError(f"--{next(iter(own))} belongs to --method {owner}.")
-    engine, maps = _METHODS[method](**given[method]), _maps(parsed, neighbours)
+    engine = _engine(
+        method,
+        penalized=dict(criterion=criterion, lambdas=lambdas or None, smoothing=smoothing),
+        gibbs=dict(draws=draws, warmup=warmup, chains=chains, seed=seed, posterior=posterior),
+        boosting=dict(steps=steps, rate=rate, df=df, groups=groups),
+    )
+    maps = _maps(parsed, neighbours)
     common.check_interval(interval)
     common.check_paths([file, *maps.values()], plot, save, output, effects)
     names = [*parsed.columns(), *(name for name in (weights, cluster, groups) if name)]
     sheet = read_sheet(file, names, decimal, date_format)
     edges = {column: _edges(path) for column, path in maps.items()}
-    model = jqr.fit(
-        formula,
-        sheet,
-        levels,
-        loss=loss,
-        method=engine,
-        neighbours=edges,
-        weights=weights,
-        cluster=cluster,
-    )
+    columns = {"weights": weights, "cluster": cluster}
+    model = jqr.fit(formula, sheet, levels, loss=loss, method=engine, neighbours=edges, **columns)
     common.say(model.summary(), output)
     if plot is not None:
-        from jqr.plots.additive import draw_all
-
-        common.draw(plot, lambda figure: draw_all(figure, model, interval or 0.95, None))
+        common.draw_effects(plot, model, interval)
     if output is not None:
         write_table(output, [*sheet.items(), *common.curves(model, loss, None, interval)])
     if effects is not None:
-        columns = reports.effects(model, interval or 0.95, False)
-        write_table(effects, [(name, np.array(values)) for name, values in columns.items()])
+        table = reports.effects(model, interval or 0.95, False)
+        write_table(effects, [(name, np.array(values)) for name, values in table.items()])
     if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
         model.save(save)
 
 
-def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
-    fields = [
-        str(builders.checked(term[0])[1][0][0])
-        for term in formula.terms
-        if term[0].function == "mrf"
-    ]
-    if len(given) != len(fields):
-        raise ValueError(
-            f"--neighbours needs one file for each mrf() of the formula, which has {len(fields)}."
-        )
-    named = {
-        folded(column): Path(path) for column, _, path in (item.partition("=") for item in given)
+def _engine(method: str, **options: dict[str, Any]) -> Any:
+    """From the options of every method, which are None where they were not given."""
+    given = {
+        owner: {name: value for name, value in own.items() if value is not None}
+        for owner, own in options.items()
     }
+    for owner, own in given.items():
+        if own and owner != method:
+            raise ValueError(f"--{next(iter(own))} belongs to --method {owner}.")
+    return getattr(jqr, method.title())(**given[method])
+
+
+def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
+    calls = (builders.checked(term[0]) for term in formula.terms if term[0].function == "mrf")
+    fields = [str(column) for _, (column,), _ in calls]
+    if len(given) != len(fields):
+        raise ValueError(f"--neighbours needs a file for each of the {len(fields)} mrf() terms.")
+    pairs = (item.partition("=") for item in given)
+    named = {folded(column): Path(path) for column, _, path in pairs}
     if all(folded(field) in named for field in fields):
         return {field: named[folded(field)] for field in fields}
     if len(fields) > 1:
@@ -161,11 +141,9 @@ def _edges(path: Path) -> np.ndarray:
     sheet = read_sheet(path, [])
     if len(sheet.header) != 2:
         raise ValueError(
-            f"{path} must have two columns of regions, with a pair of neighbours in each row."
+            f"{path} must have two columns, with two neighbouring regions in each row."
         )
     edges = np.stack([sheet.column(place).astype(object) for place in (0, 1)], 1)
     # Without a header, the first row is an edge like the others.
-    headless = set(sheet.header) & set(edges.ravel()) or all(
-        cell.isdigit() for cell in sheet.header
-    )
+    headless = set(sheet.header) & set(edges.ravel()) or all(map(str.isdigit, sheet.header))
     return np.vstack([np.array([sheet.header], object), edges]) if headless else edges

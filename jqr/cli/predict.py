@@ -5,8 +5,9 @@ from pathlib import Path
 import jqr
 from jqr.cli import common
 from jqr.cli.common import Decimal, Output, Stream
-from jqr.tables.files import STREAM, read_sheet, write_table
 from jqr.tables.model import Model
+from jqr.tables.reading import STREAM, read_sheet
+from jqr.tables.writing import write_table
 
 
 def predict(
@@ -41,21 +42,16 @@ def predict(
     if isinstance(fit, Model):
         sheet = read_sheet(file, fit.parsed.columns(response=False), decimal, date_format)
         columns = common.curves(fit, fit.loss, sheet, interval)
+        if plot is not None:
+            common.draw_effects(plot, fit, interval)
     elif not isinstance(fit, jqr.LocalFit):
-        raise ValueError(
-            f"{model} was fitted to arrays, and knows no columns. Predict from it in Python."
-        )
+        raise ValueError(f"{model} was fitted to arrays, and knows no columns. Use it in Python.")
     elif x is None:
         raise ValueError(f"{model} is a local fit. Name the column of its covariate with --x.")
     else:
         sheet = read_sheet(file, [x], decimal, date_format)
-        columns = common.curves(
-            fit, fit.setting.method.loss, sheet.numbers(x, dates=True), interval
-        )
+        points = sheet.numbers(x, dates=True)
+        columns = common.curves(fit, fit.setting.method.loss, points, interval)
+        if plot is not None:
+            common.draw(plot, lambda figure: fit.plot(figure.add_subplot(), coverage=interval))
     write_table(output or STREAM, [*sheet.items(), *columns])
-    if plot is not None and isinstance(fit, Model):
-        from jqr.plots.additive import draw_all
-
-        common.draw(plot, lambda figure: draw_all(figure, fit, interval or 0.95, None))
-    elif plot is not None:
-        common.draw(plot, lambda figure: fit.plot(figure.add_subplot(), coverage=interval))

@@ -9,8 +9,9 @@ import jqr
 from jqr import checks
 from jqr.cli import common
 from jqr.cli.common import Decimal, Loss, Numbers, Output, Stream
-from jqr.precision import progress
-from jqr.tables.files import read_sheet, write_table
+from jqr.jobs import progress
+from jqr.tables.reading import read_sheet
+from jqr.tables.writing import write_table
 from jqr.terms.variables import Labels
 
 _MOST_PANELS = 36
@@ -80,54 +81,47 @@ def smooth(
         raise ValueError("--save keeps one fit, so it cannot go with --by.")
     common.check_interval(interval)
     common.check_paths([file], plot, output, save)
-    sheet = read_sheet(
-        file, [name for name in (x, y, by, weights) if name is not None], decimal, date_format
-    )
+    names = [name for name in (x, y, by, weights) if name is not None]
+    sheet = read_sheet(file, names, decimal, date_format)
     xs, ys = sheet.numbers(x, dates=True), sheet.numbers(y)
     ws = np.ones(len(ys)) if weights is None else checks.weights(sheet.numbers(weights))
     labels = Labels.read("--by", np.zeros(len(ys)) if by is None else sheet.labels(by))
-    complete = ~(np.isnan(xs) | np.isnan(ys) | labels.missing())
-    complete = checks.complete_rows(~complete, ws)
+    complete = checks.complete_rows(np.isnan(xs) | np.isnan(ys) | labels.missing(), ws)
     labels = labels.settled(complete)
-    names = labels.labels
-    if plot is not None and len(names) > _MOST_PANELS:
-        raise ValueError(
-            f"--plot draws up to {_MOST_PANELS} groups, and {by!r} has {len(names):,}."
-        )
+    count = len(labels.labels)
+    if plot is not None and count > _MOST_PANELS:
+        raise ValueError(f"--plot draws up to {_MOST_PANELS} groups, and {by!r} has {count:,}.")
     unit = 86_400 if xs.dtype.kind == "M" else 1  # Dates count in seconds inside, and days here.
+    given = None if bandwidth is None else bandwidth * unit
+    options = {"kernel": kernel} | ({"solver": solver} if loss == "quantile" else {})
 
     groups = []
-    for code, name in enumerate(progress(names, "Groups") if by else names):
-        own_x, own_y, own_weights = (
-            values[complete & (labels.codes == code)] for values in (xs, ys, ws)
-        )
-        options: dict[str, Any] = {"kernel": kernel, "weights": own_weights}
-        options |= {"solver": solver} if loss == "quantile" else {}
-        chosen: Any = None if bandwidth is None else bandwidth * unit
-        if criterion is not None:
-            asked = {"criterion": criterion, "loss": loss, **options}
-            chosen = jqr.select_bandwidth(own_x, own_y, levels, **asked).bandwidth
-            if np.isnan(chosen).any():
-                raise ValueError(f"--criterion {criterion} cannot score these data; leave it out.")
-        local = jqr.local_quantile if loss == "quantile" else jqr.local_expectile
-        fit = local(own_x, own_y, levels, chosen, **options)
-        groups.append(Group(str(name) if by else None, own_x, own_y, own_weights, fit))
+    for code, label in enumerate(progress(labels.labels, "Groups") if by else labels.labels):
+        rows = complete & (labels.codes == code)
+        fit = _fit(xs[rows], ys[rows], levels, given, criterion, loss, weights=ws[rows], **options)
+        groups.append(Group(str(label) if by else None, xs[rows], ys[rows], ws[rows], fit))
 
     title = f"Local linear {loss}s of {y} on {x}, {kernel} kernel"
     common.say("\n".join([title, *(_summary(group, by, unit) for group in groups)]), output)
-    if save is not None:
-        groups[0].fit.save(save)
-    if output is not None:
-        tables = (_curves(group, by, x, points, interval) for group in groups)
-        write_table(
-            output,
-            [
-                (own[0][0], np.concatenate([part for _, part in own]))
-                for own in zip(*tables, strict=True)
-            ],
-        )
     if plot is not None:
         common.draw(plot, lambda figure: _draw(figure, groups, x, y, by, interval))
+    if output is not None:
+        columns = zip(*(_curves(group, by, x, points, interval) for group in groups), strict=True)
+        write_table(output, [(own[0][0], np.hstack([part for _, part in own])) for own in columns])
+    if save is not None:  # Last, so that a run that fails leaves an earlier fit in place.
+        groups[0].fit.save(save)
+
+
+def _fit(
+    x: Any, y: Any, levels: Any, bandwidth: Any, criterion: str | None, loss: str, **options: Any
+) -> jqr.LocalFit:
+    if criterion is not None:
+        chosen = jqr.select_bandwidth(x, y, levels, criterion=criterion, loss=loss, **options)
+        bandwidth = chosen.bandwidth
+        if np.isnan(bandwidth).any():
+            raise ValueError(f"--criterion {criterion} cannot score these data; leave it out.")
+    local = jqr.local_quantile if loss == "quantile" else jqr.local_expectile
+    return local(x, y, levels, bandwidth, **options)
 
 
 def _summary(group: Group, by: str | None, unit: int) -> str:
@@ -136,9 +130,8 @@ def _summary(group: Group, by: str | None, unit: int) -> str:
     lines = [f"\n{by} = {group.label}: {rows}" if by else f"\n{rows}"]
     width_name = "bandwidth" if unit == 1 else "h, in days"
     lines.append(f"{'tau':>8} {width_name:>11} {'smoothing':>11} {'below':>8}")
-    for tau, bandwidth, width, share in zip(
-        fit.tau, fit.bandwidth, fit.smoothing, below, strict=True
-    ):
+    columns = fit.tau, fit.bandwidth, fit.smoothing, below
+    for tau, bandwidth, width, share in zip(*columns, strict=True):
         lines.append(f"{tau:8g} {bandwidth / unit:11.4g} {width:11.4g} {share:8.1%}")
     return "\n".join(lines)
 

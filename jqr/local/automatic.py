@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr import checks
+from jqr.arrays import AnyArray, constant
 from jqr.local.grid import default_grid
 from jqr.local.lines import Normal
 from jqr.local.pilot import Level, Pilot, best_guess, fit_level, fit_pilot
@@ -17,7 +18,7 @@ from jqr.local.setting import Setting
 from jqr.local.sweep import Method
 from jqr.local.windows import Table
 from jqr.losses import SmoothedCheck, normal_density
-from jqr.precision import AnyArray, compiled, constant
+from jqr.precision import compiled
 
 _WIDTHS = (0.0, 0.07, 0.14, 0.25, 0.4, 0.6, 0.9)  # In units of the typical scale.
 _ATOMS = 0.5  # With this share of ties near it, a quantile sits on atoms that smoothing would blur.

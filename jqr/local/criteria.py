@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jqr import checks
+from jqr.arrays import AnyArray, constant, namespace
+from jqr.jobs import progress
 from jqr.local.kernels import canonical
 from jqr.local.pilot import Pilot, best_guess, fit_level, fit_pilot, free_curve
 from jqr.local.sample import Sample, sorted_table
@@ -19,7 +21,7 @@ from jqr.local.sweep import Fits, Method
 from jqr.local.windows import Table
 from jqr.losses import LOSSES, normal_density, plain_loss
 from jqr.parallel import memory_budget
-from jqr.precision import AnyArray, compiled, constant, namespace, portable, progress
+from jqr.precision import compiled, portable
 
 PENALISED = ("gcv", "aicc", "rice", "aic", "sparsity")
 RULES = ("plug-in", "yu-jones")

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import anywhere, constant
 from jqr.local.kernels import Kernel
 from jqr.local.lines import Estimate, Normal
 from jqr.local.windows import Table, Target
 from jqr.losses import Loss
-from jqr.precision import anywhere, constant
 
 _TILE = 128  # Rows and points are paired in square tiles, so that memory stays linear.
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import AnyArray, choose, namespace
 from jqr.local import simplex
 from jqr.local.kernels import Kernel
 from jqr.local.lines import Estimate, Line, Normal, blank_estimate, survey
 from jqr.local.simplex import Simplex
 from jqr.local.windows import Rows, Target, Window
 from jqr.losses import asymmetry, check_loss
-from jqr.precision import AnyArray, choose, namespace
 
 _MAX_STEPS = 300
 

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqr.arrays import AnyArray, constant, namespace
+from jqr.jobs import workers
 from jqr.local.layout import Layout
 from jqr.local.walk import Solver, walk
 from jqr.local.windows import Table, Target
 from jqr.parallel import each
-from jqr.precision import AnyArray, constant, namespace, workers
 
 _SHORT_WALK = 48  # Below this many points a walk is mostly its cold start.
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jqr.precision import on_cpu
+from jqr.jobs import on_cpu
 
 
 class Layout(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import AnyArray, choose
 from jqr.local.kernels import Kernel
 from jqr.local.lines import Estimate, Line, Normal, blank_estimate, survey
 from jqr.local.screening import Screen, Terms
 from jqr.local.walk import DOUBTFUL, MOVE, OPTIMAL, UNCOVERED, first_halt
 from jqr.local.windows import Rows, Table, Target, Window, ahead
 from jqr.losses import Loss, SmoothedCheck, Squared
-from jqr.precision import AnyArray, choose
 
 _MAX_STEPS = 400
 _UNDAMPED = 1e-4  # With less damping than this, a step converges like Newton's own.

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jqr import archive, checks, crossing
+from jqr.arrays import AnyArray, constant, is_traced
 from jqr.local import intervals
 from jqr.local.sample import sorted_table
 from jqr.local.setting import Setting
 from jqr.local.sweep import Certificate
-from jqr.precision import AnyArray, constant, is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

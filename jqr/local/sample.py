@@ -8,9 +8,10 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
+from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace
 from jqr.local.layout import layout_for
 from jqr.local.windows import Table
-from jqr.precision import STATIC, AnyArray, Precision, constant, is_traced, namespace, portable
+from jqr.precision import Precision, portable
 from jqr.scaling import Scale, scale_of, standardised
 
 _SECOND = np.timedelta64(1, "s")

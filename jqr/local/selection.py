@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jqr import checks
+from jqr.arrays import STATIC, AnyArray, constant, is_traced
 from jqr.local.criteria import Scores, check_criterion, score
 from jqr.local.grid import default_grid
 from jqr.local.sample import Sample, read_sample, sorted_table
 from jqr.local.setting import Setting, read_widths
 from jqr.local.sweep import Method
-from jqr.precision import STATIC, AnyArray, constant, is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
+from jqr.arrays import STATIC, AnyArray, is_traced
 from jqr.local.sample import Sample
 from jqr.local.sweep import Fits, Method, sweep
-from jqr.precision import STATIC, AnyArray, is_traced
 
 FIT_BYTES = 150  # While a fit is collected.
 MAX_FITS = 100_000_000

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import choose
 from jqr.local.kernels import Kernel
 from jqr.local.lines import product
 from jqr.local.screening import NO_KEY, Screen, Terms, distance_key
@@ -26,7 +27,6 @@ from jqr.local.windows import (
     kernel_sums,
     scramble,
 )
-from jqr.precision import choose
 
 # Rows on the line take their side from a symbolic jitter of y, this far below any real residual.
 _JITTER = 2.0**-80

@@ -8,6 +8,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
+from jqr.arrays import AnyArray, namespace
 from jqr.local import derivatives
 from jqr.local.irls import Reweighted
 from jqr.local.kernels import KERNELS, Kernel
@@ -19,7 +20,7 @@ from jqr.local.sample import Sample
 from jqr.local.simplex import Simplex
 from jqr.local.windows import NO_ROW, Table, Target
 from jqr.parallel import check_mesh
-from jqr.precision import AnyArray, namespace, portable
+from jqr.precision import portable
 
 
 @storable

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import choose
 from jqr.local.kernels import Kernel
 from jqr.local.layout import Layout
 from jqr.local.screening import Screen, Terms, screen
 from jqr.local.windows import NO_ROW, Rows, Table, Target, Window, columns, join, locate
-from jqr.precision import choose
 
 # What a step finds at a point. From MOVE on, the line has to move and the lane carries on.
 OPTIMAL, DOUBTFUL, UNCOVERED, MOVE = 0, 1, 2, 4

@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jqr.additive.path import Path
+from jqr.arrays import AnyArray
 from jqr.plots import style
-from jqr.precision import AnyArray
 
 
 def plot_trace(draws: AnyArray, tau: AnyArray, name: str, ax: Axes | None) -> Axes:

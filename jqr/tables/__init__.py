@@ -1,1 +1,1 @@
-"""Tables and files."""
+"""Models on tables: formulas, frames and files."""

@@ -1,6 +1,5 @@
 """From the terms of a formula, and a sheet, to the terms of a model."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,24 +74,21 @@ class Reader:
         return values
 
     def levels(self, part: Part, values: np.ndarray) -> Any:
-        return self.sheet.levels(self._label_column(part)) or in_order(
-            distinct(str(part), values)[0]
-        )
+        chosen = self.sheet.levels(self._label_column(part))
+        return chosen or in_order(distinct(str(part), values)[0])
 
     def covariates(self, term: tuple[Part, ...]) -> list[np.ndarray]:
         """In the order of the variables of the model's term."""
-        if len(term) == 1 and term[0].function in TERMS:
-            kind, (given, named) = checked(term[0])
+        if _is_special(term):
+            kind, given, named = checked(term[0])
             by = [self.read(named["by"], str(kind.by))] if "by" in named else []
             return [*map(self.read, given, kind.covariates), *by]
         factors = [self.read(part, "labels") for part in term if self.is_factor(part)]
         parts = [part for part in term if not self.is_factor(part)]
         if len(term) == 1 or not parts:
             return factors + [self.read(part, "either") for part in parts]
-        product: Any = math.prod(
-            self._multiplier(part) - self.origins.get(_key(part, term), 0) for part in parts
-        )
-        return [*factors, product]
+        shifted = [self._multiplier(part) - self.origins.get(_key(part, term), 0) for part in parts]
+        return [*factors, np.prod(shifted, axis=0)]
 
     def _multiplier(self, part: Part) -> np.ndarray:
         values = self.read(part, "either")
@@ -104,10 +100,18 @@ class Reader:
         That changes no fit if the model also has the product without that number.
         """
         for part in term if len(term) > 1 else ():
-            if not self.is_factor(part) and set(map(str, term)) - {str(part)} in present:
+            if not self.is_factor(part) and _without(term, part) in present:
                 low, middle, high = np.nanquantile(self._multiplier(part), [0.05, 0.5, 0.95])
                 if abs(middle) > _FAR * (high - low):
                     self.origins[_key(part, term)] = float(middle)
+
+
+def _is_special(term: tuple[Part, ...]) -> bool:
+    return len(term) == 1 and term[0].function in TERMS
+
+
+def _without(term: tuple[Part, ...], part: Part) -> set[str]:
+    return set(map(str, term)) - {str(part)}
 
 
 def _name(term: tuple[Part, ...]) -> str:
@@ -118,21 +122,22 @@ def _key(part: Part, term: tuple[Part, ...]) -> str:
     return f"{part} in {_name(term)}"
 
 
-def checked(call: Part) -> tuple[Kind, tuple[list[Part], dict[str, Part]]]:
-    kind, (given, named) = TERMS[str(call.function)], call.arguments()
+def checked(call: Part) -> tuple[Kind, list[Part], dict[str, Part]]:
+    """The kind of term that is called for, and its arguments by position and by name."""
+    kind = TERMS[str(call.function)]
+    given, named = call.arguments()
     allowed = (*kind.options, *["by"] * bool(kind.by))
     if len(given) != len(kind.covariates) or set(named) - set(allowed):
-        raise ValueError(
-            f"In {call}, {call.function}() takes {checks.count(len(kind.covariates), 'column')}, "
-            f"and {'these options: ' + ', '.join(allowed) if allowed else 'no options'}."
-        )
-    return kind, (given, named)
+        columns = checks.count(len(kind.covariates), "column")
+        options = f"these options: {', '.join(allowed)}" if allowed else "no options"
+        raise ValueError(f"In {call}, {call.function}() takes {columns}, and {options}.")
+    return kind, given, named
 
 
 def _special(
     call: Part, covariates: list[np.ndarray], reader: Reader, neighbours: Mapping[str, Any]
 ) -> terms.Term:
-    kind, (given, named) = checked(call)
+    kind, given, named = checked(call)
     options = {name: value.constant() for name, value in named.items() if name != "by"}
     shown = [*map(str, given), *([f"by={named['by']}"] if "by" in named else [])]
     if "by" in named:
@@ -143,9 +148,8 @@ def _special(
         if str(given[0]) not in neighbours:
             raise ValueError(f'{call} needs a map: pass neighbours={{"{given[0]}": edges}}.')
         options["neighbours"] = neighbours[str(given[0])]
-    return kind.build(
-        *covariates[: len(given)], name=f"{call.function}({', '.join(shown)})", **options
-    )
+    name = f"{call.function}({', '.join(shown)})"
+    return kind.build(*covariates[: len(given)], name=name, **options)
 
 
 def _parametric(
@@ -155,14 +159,13 @@ def _parametric(
     name, parts = _name(term), [part for part in term if reader.is_factor(part)]
     if not parts:
         return terms.linear(covariates[0], name=name)
-    contrasts = [set(map(str, term)) - {str(part)} in present for part in parts]
+    contrasts = [_without(term, part) in present for part in parts]
     factors = [
-        Labels.read(str(p), values, reader.levels(p, values))
-        for p, values in zip(parts, covariates, strict=False)
+        Labels.read(str(part), values, reader.levels(part, values))
+        for part, values in zip(parts, covariates, strict=False)
     ]
-    return crossed(
-        factors, contrasts, covariates[-1] if len(covariates) > len(parts) else None, name
-    )
+    by = covariates[-1] if len(covariates) > len(parts) else None
+    return crossed(factors, contrasts, by, name)
 
 
 def build(formula: Formula, reader: Reader, neighbours: Mapping[str, Any]) -> list[terms.Term]:
@@ -171,7 +174,7 @@ def build(formula: Formula, reader: Reader, neighbours: Mapping[str, Any]) -> li
         reader.find_origins(term, present)
     return [
         _special(term[0], reader.covariates(term), reader, neighbours)
-        if len(term) == 1 and term[0].function in TERMS
+        if _is_special(term)
         else _parametric(term, reader.covariates(term), reader, present)
         for term in formula.terms
     ]

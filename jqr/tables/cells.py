@@ -1,26 +1,25 @@
 """Reading the text of a column as numbers or dates, in whichever way it is spelled."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-MISSING = {"", *"na n/a n.a. #n/a <na> nan nat null none - \u2013 \u2014 . ?".split()}  # noqa: SIM905
+MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none"}
+MISSING |= set("-\u2013\u2014.?")
 
 # A label may well be "None" or "-", so fewer spellings mean that one is missing.
 NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"}
 
 _SPACES = " \u00a0\u202f'"
+_GROUPING = {".": f",{_SPACES}", ",": f".{_SPACES}"}
 _NUMBER = {
-    decimal: re.compile(
-        rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+|(?=[{decimal}]\d))"
-        rf"([{decimal}]\d*)?(e[+-]?\d+)?",
-        re.IGNORECASE,
-    )
-    for decimal, group in (".,", ",.")
+    decimal: rf"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+|(?=[{decimal}]\d))"
+    rf"(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?"
+    for decimal, marks in _GROUPING.items()
 }
 _DAYS = [
     *(order.replace("/", mark) for mark in "/.-" for order in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d")),
@@ -39,11 +38,17 @@ class CellError(ValueError):
         self.cell = cell
 
 
-def _number(decimal: str, cell: str) -> float:
-    cell = cell.replace("\u2212", "-")
-    if not _NUMBER[decimal].fullmatch(cell):
-        raise ValueError(cell)
-    return float(re.sub(rf"[^\deE+\-{decimal}]", "", cell).replace(",", "."))
+def is_number(cell: str, decimals: str = ".,") -> bool:
+    return any(_numbers(decimal, [cell]) for decimal in decimals)
+
+
+def _numbers(decimal: str, cells: list[str]) -> list[float]:
+    """The cells as far as they can be read. One match covers them all, for speed."""
+    text = "".join(f"{cell};" if ";" not in cell else "x" for cell in cells).replace("\u2212", "-")
+    readable = re.match(f"(?:{_NUMBER[decimal]};)*+", text)
+    assert readable is not None
+    plain = readable[0].translate(str.maketrans(decimal, ".", _GROUPING[decimal]))
+    return list(map(float, plain.split(";")[:-1]))
 
 
 def _date(spelling: str | None, cell: str) -> datetime:
@@ -53,22 +58,24 @@ def _date(spelling: str | None, cell: str) -> datetime:
     return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
 
 
+def _dates(spelling: str | None, cells: list[str]) -> list[datetime]:
+    """The cells as far as they can be read."""
+    found = []
+    with suppress(ValueError):
+        for cell in cells:
+            found.append(_date(spelling, cell))
+    return found
+
+
 def _readings(
-    cells: list[str], readers: dict[Any, Callable[[str], Any]], kind: str
+    cells: list[str], read: Callable[[Any, list[str]], list[Any]], ways: Iterable[Any], kind: str
 ) -> dict[Any, list[Any]]:
-    """What each reader that accepts every cell makes of them."""
-    readings, furthest = {}, 0
-    for name, reader in readers.items():
-        values = []
-        try:
-            for cell in cells:
-                values.append(reader(cell))
-            readings[name] = values
-        except ValueError:
-            furthest = max(furthest, len(values))
-    if not readings:
+    """What each way of reading that accepts every cell makes of them."""
+    tried = {way: read(way, cells) for way in ways}
+    furthest = max(map(len, tried.values()))
+    if furthest < len(cells):
         raise CellError(cells[furthest], f"is not {kind}. Correct it, or leave it empty")
-    return readings
+    return {way: values for way, values in tried.items() if len(values) == len(cells)}
 
 
 def _agreed(cells: list[str], readings: dict[Any, list[Any]], cure: str) -> list[Any]:
@@ -83,12 +90,12 @@ def _agreed(cells: list[str], readings: dict[Any, list[Any]], cure: str) -> list
 def _convert(column: list[str], read: Callable[[list[str]], list[Any]], dtype: str) -> np.ndarray:
     cells = [cell for cell in dict.fromkeys(column) if cell.casefold() not in MISSING]
     values = dict(zip(cells, read(cells), strict=True))
-    return np.array([values.get(cell) for cell in column], dtype)
+    return np.array(list(map(values.get, column)), dtype)
 
 
 def likely_decimal(cells: Collection[str], separator: str) -> str | None:
     """The mark that a file's clear numbers and its separator point to, if they agree."""
-    readable = [{mark for mark in ".," if _NUMBER[mark].fullmatch(cell)} for cell in cells]
+    readable = [{mark for mark in ".," if is_number(cell, mark)} for cell in cells]
     points, commas = {"."} in readable, {","} in readable
     if commas:
         return "," if not points and separator != "," else None
@@ -99,8 +106,7 @@ def numbers(column: list[str], decimal: str | None, likely: str | None) -> np.nd
     """The mark in 1.234 or 1,234 is a decimal one if that is `likely`, and else it is in doubt."""
 
     def read(cells: list[str]) -> list[float]:
-        readers: dict[Any, Callable[[str], Any]] = {m: partial(_number, m) for m in decimal or ".,"}
-        readings = _readings(cells, readers, "a number")
+        readings = _readings(cells, _numbers, decimal or ".,", "a number")
         if len(readings) == 2 and likely and any(likely in cell for cell in cells):
             return readings[likely]
         return _agreed(cells, readings, "Name the decimal mark with --decimal")
@@ -108,17 +114,19 @@ def numbers(column: list[str], decimal: str | None, likely: str | None) -> np.nd
     return _convert(column, read, "f8")
 
 
-def dates(column: list[str], spelling: str | None, *, sure: bool = True) -> np.ndarray:
-    """Unless they must be `sure`, dates that can be read in two ways take the first."""
+def _spellings(given: str | None) -> list[str | None]:
+    """None stands for ISO's."""
+    return [given] if given else [None, *(day + clock for day in _DAYS for clock in _CLOCKS)]
 
+
+def is_date(cell: str, spelling: str | None) -> bool:
+    return any(_dates(way, [cell]) for way in _spellings(spelling))
+
+
+def dates(column: list[str], spelling: str | None) -> np.ndarray:
     def read(cells: list[str]) -> list[datetime]:
-        spellings = [spelling] if spelling else [None, *(d + c for d in _DAYS for c in _CLOCKS)]
-        readings = _readings(
-            cells, {s: partial(_date, s) for s in spellings}, "a date like the others"
-        )
+        readings = _readings(cells, _dates, _spellings(spelling), "a date like the others")
         first, values = next(iter(readings.items()))
-        if not sure:
-            return values
         if "%y" in str(first) and max(values, default=datetime.min).year >= 2040:
             cell = cells[values.index(max(values))]
             raise CellError(cell, "could be in either century. Write years with four digits")

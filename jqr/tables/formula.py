@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,15 @@ class Part:
         named = {str(keyword.arg): self._part(keyword.value) for keyword in self.node.keywords}
         return list(map(self._part, self.node.args)), named
 
+    def used_columns(self) -> list[str]:
+        """Not the names of functions, nor any in an option that is a number."""
+        nodes = list(ast.walk(self.node))
+        options = [node for node in nodes if isinstance(node, ast.keyword) and node.arg != "by"]
+        unread = {node for option in options for node in ast.walk(option)}
+        unread |= {node.func for node in nodes if isinstance(node, ast.Call)}
+        names = (node for node in nodes if isinstance(node, ast.Name) and node not in unread)
+        return [str(self._part(node).column) for node in names]
+
     def constant(self) -> Any:
         """A number, or a tuple of them. Whole numbers stay whole."""
         if isinstance(self.node, ast.Tuple | ast.List):
@@ -84,29 +94,21 @@ class Part:
         if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS:
             apply = _OPERATORS[type(node.op)]
             operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
-        elif (
-            isinstance(node, ast.Call)
-            and self.function in FUNCTIONS
-            and len(node.args) == 1
-            and not node.keywords
-        ):
-            apply, operands = FUNCTIONS[self.function], node.args
+        elif self.function in FUNCTIONS and list(map(len, self.arguments())) == [1, 0]:
+            apply, operands = FUNCTIONS[self.function], [self.arguments()[0][0].node]
         else:
             raise ValueError(
                 f"The formula cannot compute {self}. It has + - * / ^ and these functions of one "
                 f"argument: {', '.join(FUNCTIONS)}."
             )
-        values = [
-            checks.numbers(str(part), part.evaluate(column)) for part in map(self._part, operands)
-        ]
+        parts = map(self._part, operands)
+        values = [checks.numbers(str(part), part.evaluate(column)) for part in parts]
         with np.errstate(all="ignore"):
             result = apply(*values)
         broken = np.flatnonzero(~np.isfinite(result) & ~np.isnan(sum(values)))
         if broken.size:
-            raise ValueError(
-                f"{self} is not finite in {checks.count(broken.size, 'row')}. Shift the column, "
-                "or drop them."
-            )
+            rows = checks.count(broken.size, "row")
+            raise ValueError(f"{self} is not finite in {rows}. Shift the column, or drop them.")
         return result
 
 
@@ -118,22 +120,7 @@ class Formula:
     def columns(self, response: bool = True) -> list[str]:
         """The columns that the terms use, and with `response` that too."""
         parts = [self.response] * response + [part for term in self.terms for part in term]
-        found = []
-        for part in parts:
-            options = [
-                k.value
-                for n in ast.walk(part.node)
-                for k in getattr(n, "keywords", [])
-                if k.arg != "by"
-            ]
-            unread = {node for option in options for node in ast.walk(option)}
-            unread |= {node.func for node in ast.walk(part.node) if isinstance(node, ast.Call)}
-            found += [
-                Part(node, part.columns).column
-                for node in ast.walk(part.node)
-                if isinstance(node, ast.Name) and node not in unread
-            ]
-        return list(dict.fromkeys(map(str, found)))
+        return list(dict.fromkeys(name for part in parts for name in part.used_columns()))
 
 
 def _tokens(text: str) -> tuple[str, tuple[str, ...]]:
@@ -142,9 +129,7 @@ def _tokens(text: str) -> tuple[str, tuple[str, ...]]:
     def swap(match: re.Match[str]) -> str:
         quoted, name, after, mark = match.groups()
         if mark and mark not in "~+-*/:^(),[]":
-            raise ValueError(
-                f"The formula cannot hold {mark!r}. Put an unusual column name in `backticks`."
-            )
+            raise ValueError(f"The formula cannot hold {mark!r}. Put an odd name in `backticks`.")
         if after and not re.fullmatch(r"(?!v\d)[A-Za-z]\w*", name, re.ASCII):
             raise ValueError(f"The formula has no function or option {name!r}.")
         if after or not (quoted or name):
@@ -154,74 +139,64 @@ def _tokens(text: str) -> tuple[str, tuple[str, ...]]:
     return _TOKEN.sub(swap, " ".join(text.splitlines())), tuple(columns)
 
 
+def _outline(code: str) -> str:
+    """The code with each call as one token, and each bracket as <a&b>, so that + parts terms."""
+    while True:
+        simpler = re.sub(r"(?<!\w)\(([^()]*)\)", lambda m: f"<{m[1].replace('+', '&')}>", code)
+        simpler = re.sub(r"\w+\(([^()]*)\)", "v", simpler)
+        if simpler == code:
+            return code
+        code = simpler
+
+
 def _check_expansion(code: str) -> None:
     """Refuse a power that would be read as something else, and a product too long to write out."""
-    while (
-        simpler := re.sub(
-            r"\w+\(([^()]*)\)",
-            "v",
-            re.sub(r"(?<!\w)\(([^()]*)\)", lambda m: f"<{m[1].replace('+', '&')}>", code),
-        )
-    ) != code:
-        code = simpler
-    if re.search(r"v\d*\s*\*\*", code):
+    outline = _outline(code)
+    if re.search(r"v\d*\s*\*\*", outline):
         raise ValueError("In a formula ^ crosses terms. For the square of x, write I(x^2).")
-    for summand in code.split("+"):
-        power = math.prod(
-            min(int(digits[:3]), 99) or 1 for digits in re.findall(r"\*\*[\s<]*(\d+)", summand)
-        )
-        factors = power * (
-            1
-            + len(re.findall(r"[*/]", summand.replace("**", "")))
-            + summand.count(">:")
-            + summand.count("> :")
-        )
+    for summand in outline.split("+"):
+        exponents = re.findall(r"\*\*[\s<]*(\d+)", summand)
+        power = math.prod(min(int(digits[:3]), 99) or 1 for digits in exponents)
+        factors = power * (1 + len(re.findall(r"[*/]|> ?:", summand.replace("**", ""))))
+        # A product is longest when its factors share the tokens evenly.
         if factors * math.log(1 + power * summand.count("v") / factors) > math.log(_MOST_TERMS):
             raise ValueError(
-                f"The formula may expand to more than {_MOST_TERMS:,} terms. Write out the ones "
-                "you need."
+                f"The formula may expand to more than {_MOST_TERMS:,} terms. "
+                "Write out the ones you need."
             )
 
 
-def parse(text: Any) -> Formula:
-    from formulaic.errors import FormulaicError
+def _expand(code: str, columns: tuple[str, ...]) -> list[list[tuple[Part, ...]]]:
+    """The terms of each side."""
     from formulaic.parser import DefaultFormulaParser as Parser
 
+    def part(factor: Any) -> Part:
+        return Part(ast.parse(factor.expr.strip(), mode="eval").body, columns)
+
+    sides = Parser(feature_flags=Parser.FeatureFlags.TWOSIDED).get_terms(code)
+    return [[tuple(map(part, term.factors)) for term in side] for side in (sides.lhs, sides.rhs)]
+
+
+def parse(text: Any) -> Formula:
     if not isinstance(text, str) or len(text) > _LONGEST:
-        raise ValueError(
-            f'The formula must be text such as "y ~ s(x)", of up to {_LONGEST:,} characters.'
-        )
+        raise ValueError(f'The formula must be text like "y ~ s(x)", up to {_LONGEST:,} long.')
+    return _parse(text)
+
+
+@lru_cache(maxsize=128)
+def _parse(text: str) -> Formula:
     code, columns = _tokens(unicodedata.normalize("NFC", text))
     if code.count("~") != 1 or not all(side.strip() for side in code.split("~")):
-        raise ValueError(
-            'The formula must have a response, one ~ and terms, as in "y ~ s(x) + group".'
-        )
+        raise ValueError('The formula must have a response, one ~ and terms, as in "y ~ s(x) + g".')
     _check_expansion(code)
     try:
-        sides = Parser(feature_flags=Parser.FeatureFlags.TWOSIDED).get_terms(code)
-        left, right = (
-            [
-                tuple(
-                    Part(ast.parse(f.expr.strip(), mode="eval").body, columns) for f in term.factors
-                )
-                for term in side
-            ]
-            for side in (sides.lhs, sides.rhs)
-        )
-    except (
-        FormulaicError,
-        SyntaxError,
-        RecursionError,
-        MemoryError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        StopIteration,
-    ):
+        left, right = _expand(code, columns)
+    except ImportError:
+        raise
+    except Exception:  # On odd text the two parsers raise errors of many kinds.
         raise ValueError(
-            f"The formula {text!r} cannot be read. Check its brackets and operators; put "
-            "arithmetic "
-            "in I(), and a name with spaces in `backticks`."
+            f"The formula {text!r} cannot be read. Check its brackets and operators; "
+            "put arithmetic in I(), and a name with spaces in `backticks`."
         ) from None
     terms = tuple(term for term in right if list(map(str, term)) != ["1"])
     if len(terms) == len(right):

@@ -16,7 +16,7 @@ from jqr.additive.path import Path
 from jqr.additive.posterior import Draws
 from jqr.additive.result import AdditiveFit
 from jqr.losses import plain_loss
-from jqr.tables import builders, reports
+from jqr.tables import builders, reports, summary
 from jqr.tables.builders import Reader
 from jqr.tables.formula import Formula, parse
 from jqr.tables.sheet import Sheet, as_sheet, frame
@@ -54,7 +54,7 @@ class Model:
     converged = _of_fit("converged")
     certificate = _of_fit("certificate")
 
-    @cached_property
+    @property
     def parsed(self) -> Formula:
         return parse(self.formula)
 
@@ -96,9 +96,9 @@ class Model:
 
     def _rows(self, values: np.ndarray, new: Any) -> np.ndarray:
         """A model without terms cannot see how many new rows there are."""
-        return (
-            values if new is None or self.fit.terms else np.repeat(values, as_sheet(new).length, -1)
-        )
+        if new is None or self.fit.terms:
+            return values
+        return np.repeat(values, as_sheet(new).length, -1)
 
     def predict(self, new: Any = None, *, rearrange: bool = True) -> np.ndarray:
         """Levels are sorted so that they do not cross, unless `rearrange` is false."""
@@ -128,14 +128,14 @@ class Model:
             raise ValueError("weights are for new rows; pass the data too.")
         if new is None:
             y, weight = self.fit.task.response()
-            used = weight > 0
+            residual, used = y - self.predict(), weight > 0
         else:
             sheet = as_sheet(new)
-            y, weight = _response(self.parsed, sheet), _column(sheet, weights, "numbers")
-            weight = np.ones(len(y)) if weight is None else checks.weights(weight)
-        residual = y - self.predict(new)
-        if new is not None:
-            used = checks.complete_rows(np.isnan(residual).reshape(-1, len(y)).any(0), weight)
+            residual = _response(self.parsed, sheet) - self.predict(sheet)
+            weight = _column(sheet, weights, "numbers")
+            weight = np.ones(sheet.length) if weight is None else checks.weights(weight)
+            missing = np.isnan(residual).reshape(self.tau.size, -1).any(0)
+            used = checks.complete_rows(missing, weight)
         return used, residual[..., used], weight[used]
 
     def score(self, new: Any = None, *, weights: Any = None) -> np.ndarray:
@@ -160,7 +160,7 @@ class Model:
         return frame(reports.calibration(self, by, new, bins), self.library)
 
     def summary(self) -> str:
-        return reports.summary(self)
+        return summary.summary(self)
 
     def plot(
         self,
@@ -183,13 +183,12 @@ class Model:
         archive.write(path, self)
 
     def __repr__(self) -> str:
-        return reports.overview(self)
+        return summary.overview(self)
 
 
 def _response(formula: Formula, sheet: Sheet) -> np.ndarray:
-    return checks.numbers(
-        str(formula.response), Reader(sheet, {}, {}).read(formula.response, "numbers")
-    )
+    values = Reader(sheet, {}, {}).read(formula.response, "numbers")
+    return checks.numbers(str(formula.response), values)
 
 
 def _column(sheet: Sheet, given: Any, holds: str) -> Any:

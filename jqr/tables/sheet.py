@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from jqr import checks
 from jqr.tables import cells
 from jqr.terms.variables import canonical
 
-_FEW_LEVELS = 20
+_FEW = 20  # Distinct values, up to which a column of figures in an unread spelling is a factor.
 
 
 def folded(name: object) -> str:
@@ -29,7 +30,8 @@ class Sheet:
     likely_decimal: str | None = "."
     decimal: str | None = None
     date_format: str | None = None
-    categories: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
+    # A categorical column's labels, which are none if they have no chosen order.
+    categories: Callable[[int], Sequence[Any] | None] = field(default=lambda place: None)
     library: str = "pandas"  # For the frames that a model hands back.
 
     def find(self, name: str) -> int:
@@ -37,27 +39,28 @@ class Sheet:
         places = [place for place, cell in enumerate(self.header) if cell == name]
         places = places or [p for p, cell in enumerate(self.header) if folded(cell) == folded(name)]
         if len(places) > 1:
-            raise ValueError(
-                f"{self.source} has {len(places)} columns called {name!r}. Rename all but one."
-            )
+            raise ValueError(f"{self.source} has {len(places)} columns called {name!r}. Keep one.")
         if not places:
             found = checks.listing([cell for cell in self.header if cell], 30)
             raise ValueError(f"{self.source} has no column {name!r}. Its columns are {found}.")
         return places[0]
 
-    def _read(self, name: str) -> tuple[np.ndarray, list[str] | None]:
-        """The column, and its text unless it holds numbers or dates already."""
+    def _values(self, name: str) -> np.ndarray:
         values = self.column(self.find(name))
         if values.shape != (self.length,):
-            raise ValueError(
-                f"Column {name!r} must have one value for each of the {self.length:,} rows."
-            )
+            raise ValueError(f"Column {name!r} must have a value in each of {self.length:,} rows.")
         dates = checks.dates(values)
-        if dates is not None or values.dtype.kind in "iufb":
-            return values if dates is None else dates, None
-        return values, [
-            c.strip() if isinstance(c, str) else "" if canonical(c) is None else str(c)
-            for c in values.tolist()
+        return values if dates is None else dates
+
+    def _text(self, values: np.ndarray) -> list[str] | None:
+        """None if the values are numbers or dates already."""
+        if values.dtype.kind in "iufbM":
+            return None
+        if self.rows is not None:
+            return values.tolist()
+        return [
+            cell.strip() if isinstance(cell, str) else "" if canonical(cell) is None else str(cell)
+            for cell in values.tolist()
         ]
 
     @contextmanager
@@ -73,13 +76,12 @@ class Sheet:
 
     def numbers(self, name: str, *, dates: bool = False, hint: str = "") -> np.ndarray:
         """With `dates`, a column whose first values are dates gives those."""
-        values, text = self._read(name)
+        values = self._values(name)
+        if dates and values.dtype.kind == "M":
+            return values
+        text = self._text(values)
         if text is None:
-            return (
-                values
-                if dates and values.dtype.kind == "M"
-                else checks.not_infinite(name, checks.numbers(name, values))
-            )
+            return checks.not_infinite(name, values)
         with self._blaming(name, text, hint):
             if dates and self._kind(text) == "dates":
                 return cells.dates(text, self.date_format)
@@ -88,35 +90,32 @@ class Sheet:
     def _kind(self, text: list[str]) -> str:
         """What most of a sample of the cells are, so that a stray one is reported as such."""
         given = [cell for cell in text if cell.casefold() not in cells.MISSING]
-        many = len(set(given)) > _FEW_LEVELS
-        given = given[:: 1 + len(given) // 20]
-        readers: dict[str, Callable[[list[str]], Any]] = {
-            "dates": lambda cell: cells.dates(cell, self.date_format, sure=False),
-            "numbers": lambda cell: cells.numbers(cell, None, "," if "," in cell[0] else "."),
+        sample = given[:: 1 + len(given) // 20]
+        tests: dict[str, Callable[[str], bool]] = {
+            "dates": lambda cell: cells.is_date(cell, self.date_format),
+            "numbers": cells.is_number,
         }
-        for kind in readers if self.date_format else reversed(readers):
-            readable = 0
-            for cell in given:
-                with suppress(cells.CellError):
-                    readable += any(map(str.isdigit, cell)) and len(readers[kind]([cell]))
-            if 2 * readable >= len(given):
+        for kind in tests if self.date_format else reversed(tests):
+            readable = sum(any(map(str.isdigit, cell)) and tests[kind](cell) for cell in sample)
+            if 2 * readable >= len(sample):
                 return kind
         # Such as 12.5% or $3: numbers in a spelling that is not read, and no factor either.
-        figures = sum(sum(map(str.isdigit, cell)) > sum(map(str.isalpha, cell)) for cell in given)
-        return "numbers" if many and 2 * figures >= len(given) else "labels"
+        figures = sum(sum(map(str.isdigit, cell)) > sum(map(str.isalpha, cell)) for cell in sample)
+        return "numbers" if 2 * figures >= len(sample) and len(set(given)) > _FEW else "labels"
 
     def holds_labels(self, name: str) -> bool:
-        values, text = self._read(name)
-        if values.dtype.kind == "b" or self.header[self.find(name)] in self.categories:
+        values = self._values(name)
+        if values.dtype.kind == "b" or self.levels(name) is not None:
             return True
+        text = self._text(values)
         return text is not None and self._kind(text) == "labels"
 
     def labels(self, name: str) -> np.ndarray:
         """With None or NaN where one is missing. Only a file spells that with letters."""
-        values, text = self._read(name)
-        if text is None or self.rows is None:
+        values = self._values(name)
+        if self.rows is None:
             return values
-        return np.array([None if cell in cells.NO_LABEL else cell for cell in text], object)
+        return np.array([None if cell in cells.NO_LABEL else cell for cell in values], object)
 
     def items(self) -> list[tuple[str, np.ndarray]]:
         return [(name, self.column(place)) for place, name in enumerate(self.header)]
@@ -129,57 +128,56 @@ class Sheet:
 
     def levels(self, name: str) -> Sequence[Any] | None:
         """The order that a categorical column gives its labels."""
-        return self.categories.get(self.header[self.find(name)])
+        return self.categories(self.find(name))
 
 
 def as_sheet(data: Any) -> Sheet:
     """From a mapping of columns, or any frame that narwhals knows."""
     if isinstance(data, Sheet):
         return data
-    if isinstance(data, Mapping):
-        columns = [np.atleast_1d(_array(values)) for values in data.values()]
-        return Sheet(
-            "The data", list(map(str, data)), columns.__getitem__, max(map(len, columns), default=1)
-        )
+    if not isinstance(data, Mapping):
+        return _of_frame(data)
+    columns = [np.atleast_1d(_array(values)) for values in data.values()]
+    length = max(map(len, columns), default=1)
+    return Sheet("The data", list(map(str, data)), columns.__getitem__, length)
+
+
+def _of_frame(data: Any) -> Sheet:
     import narwhals as nw
 
     try:
         frame = nw.from_native(data, eager_only=True)
     except TypeError:
-        raise ValueError(
-            "The data must be a pandas or polars frame, or a dict of columns, not "
-            f"{type(data).__name__}."
-        ) from None
+        kinds = "a pandas or polars frame, or a dict of columns"
+        raise ValueError(f"The data must be {kinds}, not {type(data).__name__}.") from None
+    names = frame.columns
 
+    @cache
+    def typed(place: int) -> tuple[Any, Any]:
+        series = frame.get_column(names[place])
+        return series, series.dtype
+
+    @cache
     def column(place: int) -> np.ndarray:
-        series = frame.get_column(frame.columns[place])
-        if series.dtype.is_integer() and series.null_count():  # A float would round a long one.
+        series, kind = typed(place)
+        if kind.is_integer() and series.null_count():  # A float would round a long one.
             return np.array(series.to_list(), object)
-        zoned = getattr(series.dtype, "time_zone", None)
-        return (
-            series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else series
-        ).to_numpy()
+        if getattr(kind, "time_zone", None):
+            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        return series.to_numpy()
 
-    def order(name: Any, kind: Any) -> Sequence[Any] | None:
-        """The categories of polars come in no chosen order, unless they are an Enum."""
+    def categories(place: int) -> Sequence[Any] | None:
+        """Those of polars come in no chosen order, unless they are an Enum."""
+        series, kind = typed(place)
+        if kind not in (nw.Categorical, nw.Enum):
+            return None
         if frame.implementation.is_pandas():
-            return list(data[name].cat.categories)
-        return list(kind.categories) if kind == nw.Enum else None
+            return list(series.to_native().cat.categories)
+        return list(kind.categories) if kind == nw.Enum else []
 
-    categories = {
-        str(name): order(name, kind)
-        for name, kind in frame.schema.items()
-        if kind in (nw.Categorical, nw.Enum)
-    }
     library = "polars" if frame.implementation.is_polars() else "pandas"
-    return Sheet(
-        "The data",
-        list(map(str, frame.columns)),
-        column,
-        len(frame),
-        categories=categories,
-        library=library,
-    )
+    sheet = Sheet("The data", list(map(str, names)), column, len(frame))
+    return replace(sheet, categories=categories, library=library)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -187,9 +185,9 @@ def _array(values: Any) -> np.ndarray:
         return np.where(np.ma.getmaskarray(values), np.nan, values.data.astype(object))
     dates = checks.dates(values)
     array = np.asarray(values) if dates is None else dates
-    return (
-        np.asarray(values, object) if array.dtype.kind == "U" else array
-    )  # Or NaN would be "nan".
+    if array.dtype.kind == "U":  # NaN among text would become "nan".
+        return np.asarray(values, object)
+    return array
 
 
 def frame(columns: Mapping[str, Any], library: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jqr.precision import STATIC, AnyArray, matmul, namespace, scatter_sum
+from jqr.arrays import STATIC, AnyArray, matmul, namespace, scatter_sum
 from jqr.terms.variables import Labels, Numbers, Variable
 
 # The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.

@@ -9,7 +9,8 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, Precision, namespace, portable
+from jqr.arrays import STATIC, AnyArray, namespace
+from jqr.precision import Precision, portable
 from jqr.terms.base import Rows
 from jqr.terms.variables import Numbers
 

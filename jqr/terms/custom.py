@@ -8,7 +8,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, is_traced
+from jqr.arrays import STATIC, AnyArray, is_traced
 from jqr.terms.base import Basis, Rows, Term
 from jqr.terms.variables import Numbers
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, matmul, namespace
+from jqr.arrays import STATIC, AnyArray, matmul, namespace
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.variables import Labels, Numbers
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, is_traced
+from jqr.arrays import STATIC, AnyArray, is_traced
 from jqr.terms.base import Basis, Links, Rows, Term, check_size
 from jqr.terms.variables import Labels, canonical, distinct, in_order
 

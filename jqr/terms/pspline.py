@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jqr.archive import storable
-from jqr.precision import AnyArray, is_traced, namespace
+from jqr.arrays import AnyArray, is_traced, namespace
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Labels, Numbers

@@ -10,7 +10,8 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.precision import STATIC, AnyArray, Precision, is_traced, namespace
+from jqr.arrays import STATIC, AnyArray, is_traced, namespace
+from jqr.precision import Precision
 from jqr.scaling import Scale, scale_of
 
 Label = int | float | str

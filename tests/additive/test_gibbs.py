@@ -33,9 +33,9 @@ def test_the_sampler_keeps_the_joint_distribution():
             "quantile", model, jnp.zeros(12), tau, None, None, np.tile([0.5, 1.5], 6)
         ).task.problem
         problem, size = jax.tree.map(jnp.asarray, problem), problem.design.shape.size
-        prior = sampler.Posterior(
-            tau, shape, rate, jnp.full(4, rate), jnp.zeros(size, bool), jnp.full(size, 0.3)
-        )
+        start = sampler.Draw(jnp.cos(jnp.arange(size)), jnp.ones(()), jnp.ones(4))
+        guides = jnp.zeros(size, bool), jnp.full(size, 0.3), start
+        prior = sampler.Posterior(tau, shape, rate, jnp.full(4, rate), *guides)
 
         def sweep(state, key):
             noise_key, key = jax.random.split(key)
@@ -48,7 +48,6 @@ def test_the_sampler_keeps_the_joint_distribution():
                 [logs, (logs - np.log(rate) + special.digamma(shape)) ** 2, energy[None]]
             )
 
-        start = sampler.Draw(jnp.zeros(size), jnp.ones(()), jnp.ones(4))
         draws = np.asarray(
             jax.lax.scan(sweep, start, jax.random.split(jax.random.key(0), 60_000))[1]
         )

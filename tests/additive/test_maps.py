@@ -77,7 +77,7 @@ def test_an_exact_quantile_fit_meets_its_dual_bound():
     best = np.linalg.lstsq(2 * penalty, pull, rcond=1e-12)[0]
     np.testing.assert_allclose(2 * penalty @ best, pull, atol=1e-7)
     bound = multipliers @ Y - best @ penalty @ best
-    # The reported field has mean zero, and the means of its parts are penalised as they were fitted.
+    # The reported field has mean zero, so move it back to where its penalty is least.
     shift = np.r_[np.zeros(9), np.ones(sum(SIZES))]
     g = fit.coefficients - shift * (shift @ penalty @ fit.coefficients) / (shift @ penalty @ shift)
     np.testing.assert_allclose(pinball(Y - fit.fitted, 0.3).sum() + g @ penalty @ g, bound)

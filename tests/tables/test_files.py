@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from jqr.archive import replacing
-from jqr.tables.files import read_sheet, write_table
+from jqr.tables.reading import read_sheet
+from jqr.tables.writing import write_table
 
 
 def read(tmp_path, text, decimal=None, spelling=None):

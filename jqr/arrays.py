@@ -1,0 +1,96 @@
+"""Small operations on arrays and on pytrees of them, most for NumPy and JAX alike."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# An array of either library. The type checker cannot follow code that is generic over the two.
+AnyArray = Any
+STATIC = {"static": True}  # The metadata of a registered dataclass's field that is no array.
+T = TypeVar("T")
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of the values holds a JAX array, else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
+
+
+def constant(value: T) -> T:
+    """The value, without its derivatives."""
+    return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+def without_derivatives(value: T, name: str) -> T:
+    """The value, made to refuse differentiation rather than give zeros."""
+
+    @jax.custom_jvp
+    def same(leaf: jax.Array) -> jax.Array:
+        return leaf
+
+    @same.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(f"{name} has no derivatives. Use Penalized(), or jax.lax.stop_gradient.")
+
+    return jax.tree.map(lambda leaf: same(leaf) if is_traced(leaf) else leaf, value)
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: jax.Array) -> jax.Array:
+    """Whether the flag is set in any member of a `vmap`, so that a `cond` on it stays a branch."""
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return anywhere(flags.any()), False
+
+
+def matmul(a: AnyArray, b: AnyArray) -> AnyArray:
+    """a @ b in full precision, which a GPU does not give by default."""
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+
+
+def weighted_mean(weight: jax.Array, values: jax.Array) -> jax.Array:
+    """As one product, these sums stay on the calling thread, which in a tight loop is quicker."""
+    total, mass = matmul(jnp.stack([values, jnp.ones_like(values)]), weight)
+    return total / mass
+
+
+def scatter_sum(values: AnyArray, index: AnyArray, size: int) -> AnyArray:
+    """The sum of the `values` at each `index`, which has their shape."""
+    if namespace(values, index) is np:
+        return np.bincount(index.ravel(), values.ravel(), size)
+    return jnp.zeros(size, values.dtype).at[index].add(values)
+
+
+def choose(condition: AnyArray, yes: T, no: T) -> T:
+    """`where` over pytrees."""
+    xp = namespace(condition, yes, no)
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), yes, no)
+
+
+def pick(tree: T, which: Any) -> T:
+    """Indexing over pytrees."""
+    return jax.tree.map(lambda values: values[which], tree)
+
+
+def concatenated(parts: Sequence[T], axis: int = 0) -> T:
+    """`concatenate` over pytrees."""
+    return jax.tree.map(lambda *arrays: namespace(arrays).concatenate(arrays, axis), *parts)
+
+
+def stacked(parts: Sequence[T]) -> T:
+    """`stack` over pytrees."""
+    return jax.tree.map(lambda *arrays: namespace(arrays).stack(arrays), *parts)
+
+
+def in_chunks(count: int, size: int) -> np.ndarray:
+    """The numbers below `count` in rows of `size`. The last is repeated to fill its row."""
+    return np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
