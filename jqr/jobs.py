@@ -50,6 +50,12 @@ def launch(function: Callable[..., Any], *arguments: Any, **fixed: Any) -> Any:
     return function(*arguments, **fixed)
 
 
+@functools.cache
+def _standing_pool(process: int) -> ThreadPoolExecutor:
+    """Starting a thread would take longer than a small job. It is large because jobs nest."""
+    return ThreadPoolExecutor(1024)
+
+
 def run_jobs(
     function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], threads: int | None = None
 ) -> list[Any]:
@@ -60,6 +66,8 @@ def run_jobs(
         with jax.enable_x64(True), jax.default_device(device):
             return jax.device_get(function(*job))
 
+    if len(jobs) == 1:
+        return [_standing_pool(os.getpid()).submit(run, jobs[0]).result()]
     pool = ThreadPoolExecutor(threads)
     try:
         results = pool.map(run, jobs)

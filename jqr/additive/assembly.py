@@ -167,7 +167,7 @@ def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
 def _check_entries(terms: Sequence[Term], count: int) -> None:
     if count * MAX_CORE <= MAX_ENTRIES:
         return
-    entries = count * sum(term.first_row().rows().value.shape[1] for term in terms)
+    entries = count * sum(term.cut(slice(1)).rows().value.shape[1] for term in terms)
     if entries > MAX_ENTRIES:
         raise ValueError(
             f"The design has {entries:,} entries that are not zero, and the limit is "

@@ -15,13 +15,15 @@ from jqr.arrays import matmul
 _DRAWS = 2000  # Behind a simultaneous band; its critical value is then good to about 1.5%.
 
 
-def _variance(design: Design, centre: Array, covariance: Blocks) -> Array:
-    pulled = covariance.times(centre)
-    variance = quadratic(design, covariance) - 2 * design.times(pulled) + (centre * pulled).sum()
+def _variance(design: Design, centre: Array | None, covariance: Blocks) -> Array:
+    variance = quadratic(design, covariance)
+    if centre is not None:
+        pulled = covariance.times(centre)
+        variance += (centre * pulled).sum() - 2 * design.times(pulled)
     return jnp.maximum(variance, 0)
 
 
-def _critical(design: Design, centre: Array, covariance: Blocks, coverage: Array) -> Array:
+def _critical(design: Design, centre: Array | None, covariance: Blocks, coverage: Array) -> Array:
     """The quantile of the largest standardised error, by simulation with a fixed key.
 
     Grouped effects are drawn apart from the rest, which can only widen the band.
@@ -36,8 +38,8 @@ def _critical(design: Design, centre: Array, covariance: Blocks, coverage: Array
     roots = apart._replace(core=root(apart.core), groups=root(apart.groups))
 
     def largest(key: Array) -> Array:
-        error = roots.times(jax.random.normal(key, centre.shape, centre.dtype))
-        errors = abs(design.times(error) - (centre * error).sum())
+        error = roots.times(jax.random.normal(key, (design.shape.size,), deviation.dtype))
+        errors = abs(design.times(error) - (0 if centre is None else (centre * error).sum()))
         return jnp.where(deviation > 0, errors / deviation, 0).max()
 
     return jnp.quantile(lax.map(largest, jax.random.split(jax.random.key(0), _DRAWS)), coverage)
@@ -45,9 +47,9 @@ def _critical(design: Design, centre: Array, covariance: Blocks, coverage: Array
 
 @partial(jax.jit, static_argnames=("simultaneous",))
 def half_widths(
-    design: Design, centre: Array, coverage: Array, covariance: Blocks, *, simultaneous: bool
+    design: Design, centre: Array | None, coverage: Array, covariance: Blocks, *, simultaneous: bool
 ) -> Array:
-    """For each row of the design minus `centre`."""
+    """For each row of the design minus `centre`, if there is one."""
     factor = ndtri((1 + coverage) / 2)
     if simultaneous:
         factor = jnp.maximum(factor, _critical(design, centre, covariance, coverage))

@@ -66,9 +66,9 @@ class Design:
         """With the last row repeated up to the `padded_length`."""
         if namespace(self) is not np:
             return self
-        spare = (0, 0), (0, padded_length(self.dense.shape[1]) - self.dense.shape[1])
+        spare = padded_length(self.dense.shape[1]) - self.dense.shape[1]
         dense, index, value = (
-            np.pad(part, spare, "edge" if part.size else "constant")
+            np.concatenate([part, part[:, -1:].repeat(spare, 1)], 1)
             for part in (self.dense, self.index, self.value)
         )
         return replace(self, dense=dense, index=index, value=value)

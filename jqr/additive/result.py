@@ -2,26 +2,27 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqr import archive, checks, crossing
-from jqr.additive import bands
+from jqr.additive import bands, prediction
 from jqr.additive.assembly import part
 from jqr.additive.design import Design
 from jqr.additive.engine import Engine, Solution, Task
 from jqr.additive.exact import Duals
 from jqr.additive.normal import Blocks
+from jqr.additive.prediction import NewRows
 from jqr.additive.shortfall import shortfall
 from jqr.additive.snapshot import Snapshot
 from jqr.additive.task import Request, cluster_codes
-from jqr.arrays import AnyArray, constant, is_traced, matmul, namespace
+from jqr.arrays import AnyArray, concatenated, constant, is_traced, matmul, namespace
 from jqr.parallel import each
 from jqr.precision import Precision
-from jqr.terms.base import Rows, Term
+from jqr.terms.base import Term
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +85,11 @@ class AdditiveFit:
         `new` has an entry for each term: an array, or a tuple for a term with two covariates.
         Levels are sorted so that they do not cross, unless `rearrange` is false.
         """
-        curves = self.fitted if new is None else self._at(new)[1]
+        curves = self.fitted
+        if new is not None:
+            chunks = NewRows.read(self.task, new).chunks()
+            parts = [self._curves(rows.design(self.task), rows.missing) for rows in chunks]
+            curves = concatenated(parts, axis=-1)
         return self._uncrossed(curves) if rearrange else curves
 
     def interval(
@@ -101,10 +106,15 @@ class AdditiveFit:
         hold for all the rows asked for at once. `cluster` labels the rows of the fit, and allows
         for any dependence within a cluster.
         """
-        design, curves = (self.task.problem.design, self.fitted) if new is None else self._at(new)
-        centre, curves = np.zeros(design.shape.size), self._uncrossed(curves)
-        design = design if new is None else design.padded()
-        half = self._half_widths(design, centre, coverage, simultaneous, cluster)
+        design, curves = self.task.problem.design, self.fitted
+        if new is not None:
+            rows = NewRows.read(self.task, new)
+            design = rows.design(self.task).padded()
+            curves = self._curves(design, rows.missing)
+        curves = self._uncrossed(curves)
+        if not curves.size:
+            return curves, curves
+        half = self._half_widths(design, None, coverage, simultaneous, cluster)
         half = half[..., : curves.shape[-1]]
         return curves - half, curves + half
 
@@ -121,23 +131,15 @@ class AdditiveFit:
         The effects of a linear term are its slopes. A term that is multiplied by a number is shown
         where that number is 1.
         """
-        structure, precision = self.task.structure, self.task.precision
-        term, grid = self.terms[place].grid()
-        count = len(grid[0])
-        rows = [_silent(other.first_row().rows(), count) for other in self.terms]
-        rows[place] = term.rows()
-        design = structure.design(rows, precision, count)
-        but_intercept = precision.cast(np.arange(len(design.dense)) > 0)[:, None]
-        design = replace(design, dense=design.dense * but_intercept)
-        centre = np.zeros(structure.shape.size)
-        if structure.centres[place] is not None:
-            centre[part(structure.places[place].free)] = structure.centres[place]
-        theta = self.solution.theta * precision.cast(self.task.y_scale.unit)
-        values = _times(design, theta) - matmul(theta, precision.cast(centre))[:, None]
+        grid, design, centre = prediction.grid_design(self.task, place)
+        theta = self.solution.theta * self.task.precision.cast(self.task.y_scale.unit)
+        values = prediction.times(design, theta)
+        if centre is not None:
+            values -= matmul(theta, centre)[:, None]
         if coverage is None:
             return grid, self.batched(values), None
         half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
-        return grid, self.batched(values), half[..., :count]
+        return grid, self.batched(values), half[..., : values.shape[1]]
 
     def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> AnyArray:
         """E[Y | Y is below its alpha-quantile], in the shape of `alpha` followed by the rows.
@@ -157,19 +159,8 @@ class AdditiveFit:
     def _uncrossed(self, curves: AnyArray) -> AnyArray:
         return crossing.rearrange(curves, self.request.tau, self.tau.shape)
 
-    def _at(self, new: Sequence[Any]) -> tuple[Design, AnyArray]:
-        wanted = len(self.terms)
-        if not isinstance(new, list | tuple) or len(new) != wanted:
-            raise ValueError(f"Pass a list with the covariates of each of the {wanted} terms.")
-        terms = [term.at(values) for term, values in zip(self.terms, new, strict=True)]
-        count, *others = {len(term.missing()) for term in terms} or {1}
-        if others:
-            raise ValueError("The new covariates must all have the same number of rows.")
-        leaves = [leaf for leaf in jax.tree.leaves(terms) if isinstance(leaf, jax.Array)]
-        precision = Precision.of([self.task.problem.y, *leaves])
-        design = self.task.structure.design([term.rows() for term in terms], precision, count)
-        curves = _curves(self.request, terms, design, self.solution.theta, count)
-        return design, self.batched(curves)
+    def _curves(self, design: Design, missing: AnyArray) -> AnyArray:
+        return self.batched(prediction.curves(self.request, design, missing, self.solution.theta))
 
     def _covariance(self, cluster: Any) -> Blocks:
         codes = None if cluster is None else cluster_codes(self.task, cluster, "cluster")
@@ -183,10 +174,10 @@ class AdditiveFit:
         return kept[key]
 
     def _half_widths(
-        self, design: Design, centre: np.ndarray, coverage: Any, simultaneous: bool, cluster: Any
+        self, design: Design, centre: AnyArray, coverage: Any, simultaneous: bool, cluster: Any
     ) -> AnyArray:
         cast = Precision.of([design.value], [coverage]).cast
-        shared = constant((design, cast(centre), cast(checks.coverage(coverage))))
+        shared = constant((design, centre, cast(checks.coverage(coverage))))
         covariance = self._covariance(cluster)
         half = each(bands.half_widths, shared, covariance, simultaneous=bool(simultaneous))
         return self.batched(half * cast(self.task.y_scale.unit))
@@ -204,28 +195,6 @@ class AdditiveFit:
         return "\n".join(lines)
 
 
-def _silent(rows: Rows, count: int) -> Rows:
-    shape = count, rows.value.shape[1]
-    return Rows(None if rows.index is None else np.zeros(shape, np.int32), np.zeros(shape))
-
-
-def _times(design: Design, theta: AnyArray) -> AnyArray:
-    if namespace(design, theta) is np:
-        return np.stack([design.times(one) for one in theta])
-    return jax.vmap(design.times)(Precision.of([theta, design.value]).cast(theta))
-
-
-def _curves(
-    request: Request, terms: Sequence[Term], design: Design, theta: AnyArray, count: int
-) -> AnyArray:
-    values = _times(design, theta)[:, :count]
-    precision, known = Precision.of([values]), request.sound[:, None]
-    for term in terms:
-        known = known & ~term.missing()[None]
-    y_scale = jax.tree.map(precision.cast, request.task.y_scale)
-    return precision.xp.where(known, y_scale.undo(values), np.nan)
-
-
 def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFit:
     """Put a solution in the caller's units and shapes."""
     task, sound = request.task, request.sound
@@ -234,7 +203,9 @@ def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFi
     def shaped(values: AnyArray) -> AnyArray:
         return xp.reshape(values, request.batch + values.shape[1:])
 
-    fitted = _curves(request, structure.terms, task.problem.design, solution.theta, task.rows)
+    flags = [np.zeros(task.rows, bool), *(term.missing() for term in structure.terms)]
+    missing = xp.asarray(flags).any(0)
+    fitted = prediction.curves(request, task.problem.design, missing, solution.theta)
     lambdas = solution.lambdas if task.lambdas is None else task.lambdas
     edf = [solution.freedom[:, part(at.free)].sum(1, keepdims=True) for at in structure.places]
     return AdditiveFit(

@@ -65,8 +65,7 @@ def read_task(
     loss: str, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any
 ) -> Request:
     terms, tau = _read_terms(terms), checks.levels(tau)
-    covariates = [leaf for leaf in jax.tree.leaves(terms) if isinstance(leaf, jax.Array)]
-    precision = Precision.of([y, *covariates], [weights, tau, lambdas, smoothing])
+    precision = Precision.of([y, *jax.tree.leaves(terms)], [weights, tau, lambdas, smoothing])
     xp, cast = precision.xp, precision.cast
     y = checks.not_infinite("y", y)
     weight = np.ones(y.shape) if weights is None else checks.weights(weights)

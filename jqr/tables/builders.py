@@ -60,7 +60,7 @@ class Reader:
         if holds == "labels" or (holds == "either" and self.is_factor(part)):
             return self.sheet.labels(self._label_column(part))
         if part.column is not None:
-            hint = f" If it holds labels, write factor({part})." * (holds == "either")
+            hint = f" If it holds labels, write factor({part.column})." * (holds == "either")
             return self.sheet.numbers(part.column, dates=True, hint=hint)
         if part.function not in (None, *FUNCTIONS):
             known = ", ".join([*TERMS, "factor", *FUNCTIONS])

@@ -153,31 +153,28 @@ def _of_frame(data: Any) -> Sheet:
     names = frame.columns
 
     @cache
-    def typed(place: int) -> tuple[Any, Any]:
-        series = frame.get_column(names[place])
-        return series, series.dtype
-
-    @cache
     def column(place: int) -> np.ndarray:
-        series, kind = typed(place)
-        if kind.is_integer() and series.null_count():  # A float would round a long one.
-            return np.array(series.to_list(), object)
-        if getattr(kind, "time_zone", None):
-            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        return series.to_numpy()
+        series = frame.get_column(names[place])
+        values = series.to_numpy()  # Times with a zone come in UTC.
+        if values.dtype.kind == "f" and series.dtype.is_integer():
+            return np.array(
+                series.to_list(), object
+            )  # Some are missing; floats would round others.
+        return values
 
     def categories(place: int) -> Sequence[Any] | None:
         """Those of polars come in no chosen order, unless they are an Enum."""
-        series, kind = typed(place)
+        series = frame.get_column(names[place])
+        kind = series.dtype
         if kind not in (nw.Categorical, nw.Enum):
             return None
         if frame.implementation.is_pandas():
             return list(series.to_native().cat.categories)
-        return list(kind.categories) if kind == nw.Enum else []
+        return list(kind.categories) if isinstance(kind, nw.Enum) else []
 
     library = "polars" if frame.implementation.is_polars() else "pandas"
-    sheet = Sheet("The data", list(map(str, names)), column, len(frame))
-    return replace(sheet, categories=categories, library=library)
+    header = list(map(str, names))
+    return Sheet("The data", header, column, len(frame), categories=categories, library=library)
 
 
 def _array(values: Any) -> np.ndarray:

@@ -81,8 +81,11 @@ class Term:
         pairs = zip(self.variables, new, strict=True)
         return replace(self, variables=tuple(variable.at(values) for variable, values in pairs))
 
-    def first_row(self) -> Self:
-        return replace(self, variables=tuple(variable.first_row() for variable in self.variables))
+    def check_new(self, new: "Term", weight: AnyArray) -> None:
+        """Warn of rows of `new` about which those of the fit, with this weight, say nothing."""
+
+    def cut(self, rows: slice) -> Self:
+        return replace(self, variables=tuple(variable.cut(rows) for variable in self.variables))
 
     def published(self, coefficients: AnyArray) -> tuple[AnyArray, AnyArray]:
         """The coefficients in the caller's units, and what that adds to the intercept."""

@@ -1,5 +1,6 @@
 """B-spline bases along one covariate, with their difference penalties."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, namespace
+from jqr.arrays import STATIC, AnyArray, matmul, namespace
 from jqr.precision import Precision, portable
 from jqr.terms.base import Rows
 from jqr.terms.variables import Numbers
@@ -77,44 +78,58 @@ def _within(x: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
     return xp.where(x < low, low, xp.where(x > high, high, x))
 
 
+def _band(first: AnyArray, values: AnyArray) -> Rows:
+    """Consecutive functions from the `first` on, laid out with the rows last as a design is."""
+    return Rows((first[None] + np.arange(len(values), dtype=np.int32)[:, None]).T, values.T)
+
+
 @portable
 def _on_knots(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
+    """The recurrence of Cox and de Boor. Past the end knots each function goes on as a line."""
     xp, size = namespace(x, knots), len(knots) - degree - 1
     inside = _within(x, knots[degree], knots[size])
     span = xp.minimum(xp.searchsorted(knots, inside, side="right") - 1, size - 1).astype(np.int32)
     near = {step: knots[span + step] for step in range(1 - degree, degree + 1)}
-    return _recur(span - degree, near, inside, x - inside)
-
-
-@portable
-def _on_steps(x: AnyArray, *, spans: int, degree: int) -> Rows:
-    """With knots at the whole numbers, where every span looks like the first."""
-    inside = _within(x, 0, spans)
-    span = namespace(x).minimum(inside.astype(np.int32), spans - 1)
-    near = {step: step for step in range(1 - degree, degree + 1)}
-    return _recur(span, near, inside - span.astype(x.dtype), x - inside)
-
-
-def _recur(first: AnyArray, knots: dict[int, AnyArray], x: AnyArray, beyond: AnyArray) -> Rows:
-    """The recurrence of Cox and de Boor, for x between `knots` 0 and 1.
-
-    `first` is the first function that is not zero there. Each goes on as a line for `beyond`.
-    """
-    xp, degree = namespace(x), len(knots) // 2
     values = [xp.ones_like(x)]
     for order in range(1, degree + 1):
-        at = x + degree * beyond if order == degree else x  # The last round also gives the slope.
+        # The last round also gives the slope.
+        at = inside + degree * (x - inside) if order == degree else inside
         carried, raised = 0, []
         for place, value in enumerate(values):
-            left, right = knots[place + 1 - order], knots[place + 1]
+            left, right = near[place + 1 - order], near[place + 1]
             share = value / (right - left)
             raised.append(carried + (right - at) * share)
             carried = (at - left) * share
         values = [*raised, carried]
-    # A design has its rows last, so these are laid out in that way.
-    return Rows(
-        (first[None] + np.arange(degree + 1, dtype=np.int32)[:, None]).T, xp.stack(values).T
-    )
+    return _band(span - degree, xp.stack(values))
+
+
+@portable
+def _on_steps(x: AnyArray, *, spans: int, degree: int) -> Rows:
+    """With knots at the whole numbers, every span has the same polynomials, which is quicker."""
+    xp, inside = namespace(x), _within(x, 0, spans)
+    span = xp.minimum(inside.astype(np.int32), spans - 1)
+    t, beyond = inside - span.astype(x.dtype), x - inside
+    powers = [xp.ones_like(x)]
+    for _ in range(degree):
+        powers.append(powers[-1] * t)
+    table = xp.asarray(powers)
+    if xp is not np or beyond.any():  # Each power goes on along its tangent.
+        slopes = [0 * x, *(k * power for k, power in enumerate(powers[:-1], 1))]
+        table += beyond[None] * xp.asarray(slopes)
+    return _band(span, matmul(_polynomials(degree).astype(x.dtype), table))
+
+
+@cache
+def _polynomials(degree: int) -> np.ndarray:
+    """For each function that is not zero on [0, 1], its coefficients of 1, t, t^2 and so on."""
+    table = np.zeros((degree + 1, degree + 1), object)
+    for function, power in np.ndindex(table.shape):
+        table[function, power] = math.comb(degree, power) * sum(
+            (-1) ** k * math.comb(degree + 1, k) * (degree - function - k) ** (degree - power)
+            for k in range(degree - function + 1)
+        )
+    return (table / math.factorial(degree)).astype(float)
 
 
 @cache

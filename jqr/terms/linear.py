@@ -9,8 +9,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jqr import checks
 from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, matmul, namespace
+from jqr.arrays import STATIC, AnyArray, is_traced, matmul, namespace
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.variables import Labels, Numbers
 
@@ -77,6 +78,18 @@ class Factor(Term):
         )
         transform: Any = reduce(np.kron, blocks)
         return Basis(np.zeros((0, transform.shape[1])), transform)
+
+    def check_new(self, new: Term, weight: AnyArray) -> None:
+        if len(self.contrasts) < 2 or is_traced(self, new, weight):
+            return
+        cells, asked = (np.ravel(term.rows().index) for term in (self, new))
+        known = np.isin(asked, cells[np.asarray(weight)[: len(cells)] > 0]) | new.missing()
+        if not known.all():
+            rows = checks.count((~known).sum(), "row")
+            checks.warn(
+                f"The fit had no row with the levels of {self.name} that are in {rows} here. "
+                "Predictions for those are not determined by the data."
+            )
 
     @property
     def multipliers(self) -> int:

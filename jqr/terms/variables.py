@@ -72,8 +72,8 @@ class Numbers:
             return self.values
         return xp.where(xp.isfinite(self.values), self.values, 0)
 
-    def first_row(self) -> "Numbers":
-        return replace(self, values=self.values[:1])
+    def cut(self, rows: slice) -> "Numbers":
+        return replace(self, values=self.values[rows])
 
     def shown(self, standard: AnyArray) -> np.ndarray:
         """Standard values as the caller would write them."""
@@ -219,8 +219,8 @@ class Labels:
     def missing(self) -> AnyArray:
         return self.codes == MISSING
 
-    def first_row(self) -> "Labels":
-        return replace(self, codes=self.codes[:1])
+    def cut(self, rows: slice) -> "Labels":
+        return replace(self, codes=self.codes[rows])
 
     def filled(self) -> AnyArray:
         return namespace(self.codes).maximum(self.codes, 0)
