@@ -1,12 +1,13 @@
 # The R peers, for the Python studies beside this file:
 #   Rscript peers.R METHOD DATA.csv FORMULA LEVELS REPEATS OUT.csv [EDGES.csv]
-# It writes the fitted values, and prints the least time of the repeats in seconds.
-# FORMULA has jqr's spelling, with s(x, k=..) and mrf(district).
+# It writes the fitted values, and prints the median time of the repeats after the first.
+# FORMULA has jqr's spelling, with s(x, k=..), te(x1, x2), re(child) and mrf(district).
 arguments <- commandArgs(trailingOnly = TRUE)
 method <- arguments[1]
 data <- read.csv(arguments[2])
 levels <- as.numeric(strsplit(arguments[4], ",")[[1]])
 y <- data[[trimws(sub("~.*", "", arguments[3]))]]
+if ("child" %in% names(data)) data$child <- factor(data$child)
 
 if (length(arguments) > 6) {
   # qgam fails on a region without rows, so the peers get the smaller map of those that have any.
@@ -20,6 +21,8 @@ if (length(arguments) > 6) {
 
 respelled <- function(smooth, field, linear = "\\1") {
   text <- gsub("\\b(z[0-9]+)", linear, arguments[3])
+  text <- gsub("\\bre\\((\\w+)\\)", "s(\\1, bs='re')", text)
+  text <- gsub("\\bte\\((.*)\\)", "te(\\1, bs='ps', k=8)", text)
   text <- gsub("\\bs\\((\\w+), k=([0-9]+)\\)", smooth, text)
   as.formula(gsub("mrf(district)", field, text, fixed = TRUE), env = globalenv())
 }
@@ -36,6 +39,7 @@ linear <- function(solver) {
     drop(x %*% rq.fit(x, y, tau, method = solver)$coefficients)
   }
 }
+kept <- file.path(dirname(arguments[6]), "model.rds")
 peers <- list(
   bam = list("mgcv", function(tau) {
     data$weight <- 0.5
@@ -59,20 +63,24 @@ peers <- list(
   }),
   predict = list("qgam", function(tau) predict(model, data)),
   interval = list("qgam", function(tau) predict(model, data, se.fit = TRUE)$se.fit),
+  saved = list("mgcv", function(tau) predict(readRDS(kept), data)),
+  save = list("qgam", function(tau) saveRDS(model, kept)),
+  rq = list("quantreg", function(tau) fitted(rq(for_mgcv, tau, data))),
+  `rq-pfn` = list("quantreg", function(tau) predict(rq(for_mgcv, tau, data, method = "pfn"), data)),
   fn = list("quantreg", linear("fn")),
   pfn = list("quantreg", linear("pfn"))
 )
 
 suppressMessages(library(peers[[method]][[1]], character.only = TRUE))
-if (method %in% c("predict", "interval")) {
+if (method %in% c("predict", "interval", "save")) {
   invisible(capture.output(model <- qgam(for_mgcv, data, levels, discrete = nrow(data) > 1000)))
 }
-least <- Inf
+times <- c()
 for (run in seq_len(as.integer(arguments[5]))) {
   start <- Sys.time()
   found <- suppressWarnings(sapply(levels, peers[[method]][[2]]))
-  least <- min(least, as.numeric(Sys.time() - start, units = "secs"))
-  if (least > 3) break
+  times <- c(times, as.numeric(Sys.time() - start, units = "secs"))
+  if (times[1] > 3 || (run > 1 && sum(times) > 2)) break
 }
 write.csv(found, arguments[6], row.names = FALSE)
-cat(least)
+cat(median(if (length(times) > 1) times[-1] else times))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+SCRIPT = "Rscript", Path(__file__).with_suffix(".R")
+
 
 class Run(NamedTuple):
     seconds: float  # Of the fit alone, warm if it is short.
@@ -18,29 +20,18 @@ class Run(NamedTuple):
 
 def run(method, formula, data, tau, edges=None, *, repeats=1, limit=None):
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, name) for name in ("data.csv", "fitted.csv", "edges.csv")]
-        pd.DataFrame(data).to_csv(files[0], index=False)
-        levels = ",".join(map(str, np.ravel(tau)))
-        command = [
-            "Rscript",
-            Path(__file__).with_suffix(".R"),
-            method,
-            files[0],
-            formula,
-            levels,
-            str(repeats),
-            files[1],
-        ]
+        table, fitted, ends = (Path(folder, f"{name}.csv") for name in ("data", "fitted", "edges"))
+        pd.DataFrame(data).to_csv(table, index=False)
+        arguments = [table, formula, ",".join(map(str, np.ravel(tau))), str(repeats), fitted]
         if "mrf(" in formula:
-            pd.DataFrame(edges).to_csv(files[2], index=False)
-            command.append(files[2])
+            pd.DataFrame(edges).to_csv(ends, index=False)
+            arguments.append(ends)
+        if method == "saved":
+            subprocess.check_output([*SCRIPT, "save", *arguments])
         start = time.perf_counter()
         try:
-            printed = subprocess.check_output(command, timeout=limit)
+            printed = subprocess.check_output([*SCRIPT, method, *arguments], timeout=limit)
         except subprocess.TimeoutExpired:
             return Run(limit - 3, limit, None)  # R takes under 3 s to start and read the data.
-        return Run(
-            float(printed.split()[-1]),
-            time.perf_counter() - start,
-            pd.read_csv(files[1]).to_numpy().T,
-        )
+        process = time.perf_counter() - start
+        return Run(float(printed.split()[-1]), process, pd.read_csv(fitted).to_numpy().T)

@@ -24,11 +24,13 @@ def warm_seconds(function):
     """The time of a call after the first, from several if they are short."""
     function()
     once = seconds(function)
-    return once if once > 3 else seconds(function, 3 if once > 0.5 else 7)
+    return once if once > 3 else seconds(function, 3 if once > 0.5 else 9)
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Of this process, or of a larger one that it ran."""
+    processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    return max(resource.getrusage(which).ru_maxrss for which in processes) / 1024
 
 
 def fresh_process(case):
