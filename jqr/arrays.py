@@ -27,6 +27,11 @@ def constant(value: T) -> T:
     return jax.lax.stop_gradient(value) if is_traced(value) else value
 
 
+def opaque(value: T) -> T:
+    """The value, hidden from XLA, which would otherwise spend seconds sorting a constant."""
+    return jax.lax.optimization_barrier(value) if is_traced(value) else value
+
+
 def without_derivatives(value: T, name: str) -> T:
     """The value, made to refuse differentiation rather than give zeros."""
 

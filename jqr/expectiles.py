@@ -61,15 +61,14 @@ def _expectiles(y: AnyArray, weights: AnyArray, tau: AnyArray) -> AnyArray:
     below = y * mass[:, 1:] - moment[:, 1:]
     above = below + moment[:, -1:] - y * mass[:, -1:]
     tau = tau[:, None, None]
-    piece = ((1 - tau) * below[None] < tau * above[None]).sum(2, keepdims=True)
+    piece = (constant(below / (below + above))[None] < tau).sum(2, keepdims=True, dtype=np.int32)
 
     def tilted(total: AnyArray) -> AnyArray:
         return tau * total[None, :, -1:] + (1 - 2 * tau) * xp.take_along_axis(total[None], piece, 2)
 
     sound = some[None] & (tau > 0) & (tau < 1)
-    return xp.where(
-        sound, origin[None] + tilted(moment) / xp.where(sound, tilted(mass), 1), np.nan
-    )[..., 0]
+    found = origin[None] + tilted(moment) / xp.where(sound, tilted(mass), 1)
+    return xp.where(sound, found, np.nan)[..., 0]
 
 
 def distribution_expectile(distribution: Any, tau: Any) -> np.ndarray:
@@ -80,42 +79,35 @@ def distribution_expectile(distribution: Any, tau: Any) -> np.ndarray:
         >>> distribution_expectile(stats.uniform(), [0.1, 0.5]).round(6)
         array([0.25, 0.5 ])
     """
-    from scipy import integrate, optimize
+    from scipy.optimize import brentq
 
     tau, mean = np.asarray(checks.levels(tau)), distribution.mean()
     if np.ndim(mean) or not np.isfinite(mean):
         raise ValueError("distribution must be a single one with a finite mean to have expectiles.")
 
-    def tail(e: float) -> float:
-        """E(e - Y)+ below the mean and E(Y - e)+ above it: the smaller, which keeps its digits."""
-        if hasattr(distribution, "pmf"):
-            ends = {"ub": np.floor(e)} if e < mean else {"lb": np.floor(e) + 1}
-            low, high = distribution.support()
-            if not low < e < high:
-                return 0.0
-            return distribution.expect(
-                lambda k: abs(k - e), **ends, maxcount=10**7, tolerance=1e-15
-            )
-        # Over probabilities the integral is the same in any units, and its range is finite.
-        share, inverse = (
-            (distribution.cdf, distribution.ppf)
-            if e < mean
-            else (distribution.sf, distribution.isf)
-        )
-        return (
-            integrate.tanhsinh(lambda p: abs(inverse(p) - e), 0, share(e)).integral
-            if share(e)
-            else 0.0
-        )
-
     def solve(level: float) -> float:
         def balance(e: float) -> float:
-            return (2 * level - 1) * tail(e) - asymmetry(mean - e, level) * (e - mean)
+            tail = _tail(distribution, e, mean)
+            return (2 * level - 1) * tail - asymmetry(mean - e, level) * (e - mean)
 
         # With the tail held at its largest, the balance is linear and brackets the root.
-        reach = 2 * (2 * level - 1) * tail(mean) / min(level, 1 - level)
-        return (
-            optimize.brentq(balance, mean, mean + reach, xtol=1e-15 * abs(reach)) if reach else mean
-        )
+        reach = 2 * (2 * level - 1) * _tail(distribution, mean, mean) / min(level, 1 - level)
+        return brentq(balance, mean, mean + reach, xtol=1e-15 * abs(reach)) if reach else mean
 
     return np.vectorize(solve, otypes=[float])(tau)[()]
+
+
+def _tail(distribution: Any, e: float, mean: float) -> float:
+    """E(e - Y)+ below the mean and E(Y - e)+ above it: the smaller, which keeps its digits."""
+    from scipy.integrate import tanhsinh
+
+    if hasattr(distribution, "pmf"):
+        low, high = distribution.support()
+        if not low < e < high:
+            return 0.0
+        ends = {"ub": np.floor(e)} if e < mean else {"lb": np.floor(e) + 1}
+        return distribution.expect(lambda k: abs(k - e), **ends, maxcount=10**7, tolerance=1e-15)
+    # Over probabilities the integral is the same in any units, and its range is finite.
+    share = distribution.cdf(e) if e < mean else distribution.sf(e)
+    inverse = distribution.ppf if e < mean else distribution.isf
+    return tanhsinh(lambda p: abs(inverse(p) - e), 0, share).integral if share else 0.0

@@ -41,20 +41,15 @@ def _sums(kernel: Kernel, loss: Loss, table: Table, targets: Target, line: Array
             if omit is not None:
                 weight = jnp.where((row[None] == omit[:, None])[None], 0, weight)
             r = y[None, None] - value[..., None] - slope[..., None] * dx
-            score, curvature = (
-                weight * loss.slope(r, tau, width),
-                weight * loss.curvature(r, tau, width),
-            )
-            return jnp.stack(
-                [part.sum(-1) for part in (score, score * dx, *Normal.terms(curvature, dx))]
-            )
+            score = weight * loss.slope(r, tau, width)
+            curvatures = Normal.terms(weight * loss.curvature(r, tau, width), dx)
+            return jnp.stack([part.sum(-1) for part in (score, score * dx, *curvatures)])
 
         @jax.checkpoint
         def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
             near = (block[0][0] <= point[-1] + reach) & (block[0][-1] >= point[0] - reach)
-            return total + lax.cond(
-                anywhere(near), terms, lambda *_: jnp.zeros_like(total), *block
-            ), None
+            added = lax.cond(anywhere(near), terms, lambda *_: jnp.zeros_like(total), *block)
+            return total + added, None
 
         return lax.scan(add, jnp.zeros((5, *value.shape), value.dtype), (*rows, index))[0]
 

@@ -48,16 +48,8 @@ def local_quantile(
         >>> local_quantile([0, 1, 2, 3, 4], [0, 1, 9, 3, 4], 0.5, bandwidth=10.0).fitted
         array([0., 1., 2., 3., 4.])
     """
-    return _fit(
-        Method("quantile", kernel, degree, solver, mesh),
-        x,
-        y,
-        weights,
-        tau,
-        bandwidth,
-        smoothing,
-        at,
-    )
+    method = Method("quantile", kernel, degree, solver, mesh)
+    return _fit(method, x, y, weights, tau, bandwidth, smoothing, at)
 
 
 def local_expectile(
@@ -81,9 +73,8 @@ def local_expectile(
         >>> local_expectile([0, 1, 2], [0, 3, 0], 0.5, bandwidth=5, kernel="uniform").fitted
         array([1., 1., 1.])
     """
-    return _fit(
-        Method("expectile", kernel, degree, mesh=mesh), x, y, weights, tau, bandwidth, None, at
-    )
+    method = Method("expectile", kernel, degree, mesh=mesh)
+    return _fit(method, x, y, weights, tau, bandwidth, None, at)
 
 
 def _fit(
@@ -94,8 +85,8 @@ def _fit(
     tau = sample.precision.cast(tau)
     points = None if at is None else sample.points("at", at)
     widths = read_widths(sample, method, smoothing)
-    if bandwidth is not None:
-        return evaluate(
-            Setting(sample, tau, sample.bandwidths("bandwidth", bandwidth), widths, method), points
-        )
-    return evaluate(choose_setting(sample, tau, widths, smoothing is None, method), points)
+    if bandwidth is None:
+        setting = choose_setting(sample, tau, widths, smoothing is None, method)
+    else:
+        setting = Setting(sample, tau, sample.bandwidths("bandwidth", bandwidth), widths, method)
+    return evaluate(setting, points)

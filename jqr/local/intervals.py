@@ -6,17 +6,22 @@ share of that posterior, so they widen wherever the fit has smoothed a feature a
 """
 
 import math
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
-from jqr.local.pilot import fit_level, fit_pilot, free_curve
+from jqr.arrays import AnyArray, constant, pick
+from jqr.local.level import fit_levels
+from jqr.local.pilot import Pilot
+from jqr.local.setting import Setting
 from jqr.local.spline import Spline
-from jqr.local.windows import Table
-from jqr.precision import compiled
+from jqr.losses import normal_density
+from jqr.parallel import each
 
-_BISECTIONS = 40
+_NEWTON_STEPS = 6
 
 
 def _simultaneous_miss(curve: Spline, miss: Array) -> Array:
@@ -32,32 +37,35 @@ def _simultaneous_miss(curve: Spline, miss: Array) -> Array:
 
 
 def _folded_quantile(offset: Array, miss: Array) -> Array:
-    """The c with P(|Z + offset| > c) = miss, for a standard normal Z."""
+    """The c with P(|Z + offset| > c) = miss, for a standard normal Z.
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        short = ndtr(-middle) + ndtr(-middle - 2 * offset) > miss
-        return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+    Newton's method climbs to it from the greater of two lower bounds.
+    """
 
-    ends = tuple(jnp.zeros_like(offset) - ndtri(share) for share in (miss, miss / 2))
-    return offset + lax.fori_loop(0, _BISECTIONS, halve, ends)[1]
+    def improve(_: Array, beyond: Array) -> Array:
+        excess = ndtr(-beyond) + ndtr(-beyond - 2 * offset) - miss
+        return beyond + excess / (normal_density(beyond) + normal_density(beyond + 2 * offset))
 
-
-@compiled
-def posterior(
-    table: Table, tau: Array, points: Array, miss: Array, *, loss: str, simultaneous: bool
-) -> tuple[Array, Array, Array]:
-    """For each level, the true curve's mean and deviation at the points, and the miss to allow."""
-    pilot = fit_pilot(table)
-
-    def one(tau: Array) -> tuple[Array, Array, Array]:
-        curve, at = free_curve(pilot, fit_level(pilot, tau, loss)), pilot.place(points)
-        allowed = _simultaneous_miss(curve, miss) if simultaneous else miss
-        return curve(at), curve.deviation(at), allowed[None]
-
-    return lax.map(one, tau)
+    start = jnp.maximum(-ndtri(miss), -ndtri(miss / 2) - offset)
+    return offset + lax.fori_loop(0, _NEWTON_STEPS, improve, start)
 
 
-@compiled
-def half_widths(fit: Array, mean: Array, deviation: Array, miss: Array) -> Array:
-    return deviation * _folded_quantile(abs(fit - mean) / deviation, miss)
+@partial(jax.jit, static_argnames=("simultaneous",))
+def _half_widths(
+    pilot: Pilot, points: Array, miss: Array, member: tuple[Spline, Array], *, simultaneous: bool
+) -> Array:
+    curve, fit = member
+    at = pilot.place(points)
+    allowed = _simultaneous_miss(curve, miss) if simultaneous else miss
+    deviation = curve.deviation(at)
+    return deviation * _folded_quantile(abs(fit - curve(at)) / deviation, allowed)
+
+
+def half_widths(
+    setting: Setting, points: AnyArray, fits: AnyArray, miss: AnyArray, simultaneous: bool
+) -> AnyArray:
+    """For fits of shape (members, points), all in standard units."""
+    pilot, levels = fit_levels(setting.sample, setting.tau.ravel(), setting.method.loss)
+    points, miss, fits = constant((points, miss, fits))
+    members = pick(levels.free, setting.level_of_member()), fits
+    return each(_half_widths, (pilot, points, miss), members, at_once=1, simultaneous=simultaneous)

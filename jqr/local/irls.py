@@ -48,9 +48,8 @@ class Reweighted:
 
         def loss(line: Line) -> Array:
             def terms(rows: Rows) -> list[Array]:
-                return [
-                    target.weigh(self.kernel, rows) * check_loss(line.residual(rows), target.tau)
-                ]
+                spent = check_loss(line.residual(rows), target.tau)
+                return [target.weigh(self.kernel, rows) * spent]
 
             return window.total(terms)[0] / mass
 

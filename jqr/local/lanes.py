@@ -1,11 +1,11 @@
 """Dealing a sweep out to lanes, and collecting what they find."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jqr.arrays import AnyArray, constant, namespace
+from jqr.arrays import AnyArray, constant, namespace, pick
 from jqr.jobs import workers
 from jqr.local.layout import Layout
 from jqr.local.walk import Solver, walk
@@ -13,6 +13,20 @@ from jqr.local.windows import Table, Target
 from jqr.parallel import each
 
 _SHORT_WALK = 48  # Below this many points a walk is mostly its cold start.
+
+
+class Job(NamedTuple):
+    """Fit each `wanted` member at the first `count` of the points, which are sorted."""
+
+    table: Table
+    targets: Target  # Its fields are vectors, over the points or over the members.
+    wanted: AnyArray
+    count: AnyArray
+    layout: Layout
+    mesh: Any
+
+    def only(self, members: AnyArray) -> "Job":
+        return self._replace(wanted=self.wanted & members)
 
 
 def _parts(layout: Layout, members: int, points: int, jobs: int) -> int:
@@ -25,21 +39,10 @@ def _parts(layout: Layout, members: int, points: int, jobs: int) -> int:
     return max(1, min(points, rounds * team // members))
 
 
-def solve_all(
-    solver: Solver,
-    layout: Layout,
-    table: Table,
-    targets: Target,
-    wanted: AnyArray,
-    count: AnyArray,
-    mesh: Any,
-) -> Any:
-    """Fit each `wanted` member at the first `count` of the points, which are sorted.
-
-    The fields of `targets` are vectors, over the points or over the members. The arrays of the
-    result are (members, kinds, points).
-    """
-    table, targets = constant((table, targets))
+def solve_all(solver: Solver, job: Job) -> Any:
+    """The solver's fits, whose arrays are (members, kinds, points)."""
+    layout, mesh, wanted = job.layout, job.mesh, job.wanted
+    table, targets = constant((job.table, job.targets))
     xp = namespace(table)
     members, points = len(wanted), len(targets.point)
     parts = _parts(layout, members, points, mesh.size if mesh else workers() if xp is np else 1)
@@ -57,20 +60,19 @@ def solve_all(
     task = xp.pad(order, (0, groups * layout.lanes - len(order)), "edge").reshape(groups, -1, 1)
     member, first = task // parts, task % parts * width
     real = np.arange(task.size).reshape(task.shape) < len(order)
-    length = xp.where(wanted[member] & real, xp.clip(count - first, 0, width), 0).astype(xp.int32)
+    length = xp.where(wanted[member] & real, xp.clip(job.count - first, 0, width), 0)
 
     # On NumPy data every walk has the full length, so that one compilation serves them all.
-    index = xp.minimum(
-        first + np.arange(layout.stretch if xp is np else width)[None, None], points - 1
-    )
-    own = jax.tree.map(lambda values: values[index], targets[:2])
-    lanes = Target(*own, *(values[member] for values in targets[2:]))
+    steps = np.arange(layout.stretch if xp is np else width)[None, None]
+    index = xp.minimum(first + steps, points - 1)
+    lanes = Target(*pick(targets[:2], index), *pick(targets[2:], member))
 
     def run(table: Table, plan: tuple[Target, AnyArray]) -> Any:
         return each(walk, (table,), plan, mesh=mesh, at_once=1, solver=solver, layout=layout)
 
     # A batched loop would copy its whole output at every step; one after another is faster.
-    fits = (run if xp is np else jax.custom_batching.sequential_vmap(run))(table, (lanes, length))
+    walks = run if xp is np else jax.custom_batching.sequential_vmap(run)
+    fits = walks(table, (lanes, length.astype(xp.int32)))
 
     def collect(values: AnyArray) -> AnyArray:
         kinds = values.shape[2]

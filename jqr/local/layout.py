@@ -7,38 +7,27 @@ from jqr.jobs import on_cpu
 
 class Layout(NamedTuple):
     rows: int  # Length of the padded table.
-    lanes: int  # Walks made in step with one another.
     stretch: int  # Most points in one walk.
     block: int  # Rows read at a time from a window.
     run: int  # Most points served by one screen, and the rows it keeps at each kink.
-    groups: int  # A screen keeps the `depth` rows nearest the line in each of `groups`.
-    depth: int
-    look: int  # Points that one step can certify.
-    bins: int  # Most bins of rows behind the pilot curves.
-    anticipate: bool  # Whether to guess the next line where points are many rows apart.
+    groups: int  # A screen keeps, in each of these,
+    depth: int = 8  # this many rows that are nearest the line.
+    look: int = 4  # Points that one step can certify.
+    lanes: int = 16  # Walks made in step with one another.
+    bins: int = 4096  # Most bins of rows behind the pilot curves.
+
+    @property
+    def anticipate(self) -> bool:
+        """Whether to guess the next line where points are many rows apart."""
+        return self.rows > 2**14
 
 
 # Tuned on a CPU. Wider windows repay longer runs, more candidates and more compiling.
 _CPU = (
-    Layout(2**10, 16, 512, block=64, run=28, groups=8, depth=8, look=4, bins=128, anticipate=False),
-    Layout(
-        2**14, 16, 2048, block=256, run=60, groups=16, depth=8, look=4, bins=1024, anticipate=False
-    ),
-    Layout(
-        2**17, 16, 16384, block=512, run=120, groups=32, depth=8, look=8, bins=4096, anticipate=True
-    ),
-    Layout(
-        2**20,
-        16,
-        16384,
-        block=1024,
-        run=248,
-        groups=64,
-        depth=12,
-        look=8,
-        bins=4096,
-        anticipate=True,
-    ),
+    Layout(rows=2**10, stretch=512, block=64, run=28, groups=8, bins=128),
+    Layout(rows=2**14, stretch=2048, block=256, run=60, groups=16, bins=1024),
+    Layout(rows=2**17, stretch=16384, block=512, run=120, groups=32, look=8),
+    Layout(rows=2**20, stretch=16384, block=1024, run=248, groups=64, depth=12, look=8),
 )
 # A step takes a GPU about as long for thousands of lanes as for one, so its walks are short.
 _GPU_LANES, _GPU_STRETCH = 2048, 512

@@ -59,10 +59,8 @@ class Normal(NamedTuple):
         return [curvature, curvature * dx, curvature * dx * dx]
 
     def _spread(self, flat: Array | bool) -> tuple[Array, Array]:
-        mean = self.first / self.mass
-        spread = jnp.maximum(
-            self.second - mean * self.first, jnp.finfo(mean.dtype).eps * self.second
-        )
+        mean, eps = self.first / self.mass, jnp.finfo(self.mass.dtype).eps
+        spread = jnp.maximum(self.second - mean * self.first, eps * self.second)
         return mean, jnp.where(flat, jnp.inf, spread)
 
     def solve(self, level: Array, tilt: Array, flat: Array | bool) -> tuple[Array, Array]:

@@ -8,14 +8,15 @@ import jax
 import numpy as np
 
 from jqr import archive, checks, crossing
-from jqr.arrays import AnyArray, constant, is_traced
+from jqr.arrays import AnyArray, is_traced
 from jqr.local import intervals
-from jqr.local.sample import sorted_table
 from jqr.local.setting import Setting
 from jqr.local.sweep import Certificate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_SHOWN = 12  # Curves in a fit's description.
 
 
 @archive.storable
@@ -66,17 +67,12 @@ class LocalFit:
         """
         coverage = checks.coverage(coverage)
         curves, setting = self.predict(new), self.setting.joined(new, coverage)
-        sample, batch = setting.sample, self.tau.shape
-        xp, y_scale = sample.precision.xp, jax.tree.map(sample.precision.cast, sample.y_scale)
+        sample, cast = setting.sample, setting.sample.precision.cast
         own = sample.x if self.points is None else self.points
-        points = sample.precision.cast(own) if new is None else sample.points("new", new)
-        asked = constant((setting.tau.ravel(), points.ravel(), sample.precision.cast(1 - coverage)))
-        found = intervals.posterior(
-            sorted_table(sample), *asked, loss=setting.method.loss, simultaneous=bool(simultaneous)
-        )
-        levels = (1,) * (len(batch) - setting.tau.ndim) + setting.tau.shape
-        standard = constant(y_scale.apply(xp.reshape(curves, (*batch, -1))))
-        half = intervals.half_widths(standard, *(values.reshape(*levels, -1) for values in found))
+        points = (cast(own) if new is None else sample.points("new", new)).ravel()
+        y_scale = jax.tree.map(cast, sample.y_scale)
+        fits = y_scale.apply(cast(curves)).reshape(self.tau.size, len(points))
+        half = intervals.half_widths(setting, points, fits, cast(1 - coverage), bool(simultaneous))
         half = y_scale.unit * half.reshape(curves.shape)
         return curves - half, curves + half
 
@@ -100,30 +96,28 @@ class LocalFit:
         lines = [f"{kind}: {made}, {int(self.converged.sum()):,} converged"]
         lines.append(f"{'tau':>8} {'bandwidth':>11} {'smoothing':>11}")
         curves = list(zip(*map(np.ravel, (self.tau, self.bandwidth, self.smoothing)), strict=True))
-        lines += [f"{tau:8.4g} {h:11.4g} {width:11.4g}" for tau, h, width in curves[:12]]
-        return "\n".join(
-            lines + ([f"  and {len(curves) - 12:,} more curves"] if len(curves) > 12 else [])
-        )
+        lines += [f"{tau:8.4g} {h:11.4g} {width:11.4g}" for tau, h, width in curves[:_SHOWN]]
+        if len(curves) > _SHOWN:
+            lines.append(f"  and {len(curves) - _SHOWN:,} more curves")
+        return "\n".join(lines)
 
 
 def evaluate(setting: Setting, at: AnyArray | None) -> LocalFit:
     """Fit the curves at the standard points `at`, or at the rows, and warn of what went wrong."""
     sample, fits = setting.sample, setting.sweep(at)
     x_scale, y_scale = jax.tree.map(sample.precision.cast, (sample.x_scale, sample.y_scale))
-    tau, bandwidth, width = jax.tree.map(
-        lambda values: values.reshape(setting.batch), setting.members()
-    )
+    tau, bandwidth, width = jax.tree.map(lambda v: v.reshape(setting.batch), setting.members())
     fit = LocalFit(
-        y_scale.undo(fits.value),
-        fits.slope * (y_scale.unit / x_scale.unit),
-        fits.leverage,
-        fits.converged,
-        fits.certificate,
-        tau,
-        bandwidth * x_scale.unit,
-        0 * tau if width is None else width * y_scale.unit,
-        setting,
-        at,
+        fitted=y_scale.undo(fits.value),
+        slope=fits.slope * (y_scale.unit / x_scale.unit),
+        leverage=fits.leverage,
+        converged=fits.converged,
+        certificate=fits.certificate,
+        tau=tau,
+        bandwidth=bandwidth * x_scale.unit,
+        smoothing=0 * tau if width is None else width * y_scale.unit,
+        setting=setting,
+        points=at,
     )
     if not is_traced(fit) and not np.asarray(fit.converged).all():
         _report(fit)

@@ -8,8 +8,7 @@ import numpy as np
 
 from jqr import checks
 from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace
-from jqr.local.layout import layout_for
+from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace, opaque
 from jqr.local.windows import Table
 from jqr.precision import Precision, portable
 from jqr.scaling import Scale, scale_of, standardised
@@ -46,9 +45,8 @@ class Sample:
         """Values of x in standard units."""
         dates = checks.dates(values)
         if (dates is None) != (self.epoch is None):
-            raise ValueError(
-                f"{name} must hold {'numbers' if dates is not None else 'dates'}, as x does."
-            )
+            kind = "dates" if dates is None else "numbers"
+            raise ValueError(f"{name} must hold {kind}, as x does.")
         values = values if dates is None else (dates - self.epoch) / _SECOND
         values = (checks.numbers if infinite else checks.not_infinite)(name, values)
         return self.precision.cast(self.x_scale.apply(self._own(values, self.x_scale)))
@@ -63,9 +61,8 @@ class Sample:
                 gaps = np.diff(np.unique(np.asarray(self.x)[np.asarray(self.weight) > 0]))
                 if gaps.size and spans.max() < 0.1 * gaps.min() * self.x_scale.unit:
                     raise ValueError(
-                        f"x holds dates, so {name} is in seconds, and {spans.max():g} seconds is "
-                        "far less than any gap between them. Pass a span such as "
-                        "np.timedelta64(30, 'D')."
+                        f"x holds dates, so {name} is in seconds, and {spans.max():g} is far less "
+                        "than any gap between them. Pass a span such as np.timedelta64(30, 'D')."
                     )
         values = self._own(checks.positive(name, values), self.x_scale)
         return self.precision.cast(values / self.x_scale.unit)
@@ -93,21 +90,25 @@ class Sample:
         xp = namespace(self.x)
         used = self.weight > 0
         # Sorting on y and weight too makes every result independent of the order of the rows.
-        order = xp.lexsort((self.weight, self.y, xp.where(used, self.x, xp.inf)))
+        order = xp.lexsort(opaque(constant((self.weight, self.y, xp.where(used, self.x, xp.inf)))))
         last = xp.where(used.any(), xp.where(used, self.x, -xp.inf).max(), 0)
         spare = (0, length - len(order))
         weight = xp.pad(self.weight[order], spare)
         x = xp.where(weight > 0, xp.pad(self.x[order], spare), last)
         grain = self.precision.cast(1 + abs(self.y_scale.shift) / self.y_scale.unit)
-        return Table(
-            x, xp.pad(self.y[order], spare), weight, used.sum(dtype=xp.int32), grain
-        ), order
+        y = xp.pad(self.y[order], spare)
+        return Table(x, y, weight, used.sum(dtype=xp.int32), grain), order
 
 
 @portable
 def sorted_table(sample: Sample) -> Table:
-    """The table for automatic choices, which are constants under `grad`."""
-    return constant(sample).table(layout_for(len(sample.x)).rows)[0]
+    """The table for automatic choices, which are constants under `grad`.
+
+    All of it is worked on, so it is padded less than a sweep's.
+    """
+    rows = len(sample.x)
+    length = max(1024 if rows < 1024 else 4096, 1 << rows.bit_length())
+    return constant(sample).table(length if sample.precision.xp is np else max(rows, 8))[0]
 
 
 def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> Sample:

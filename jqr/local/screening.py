@@ -87,9 +87,8 @@ def _extent(
     offsets = jnp.asarray(kernel.kinks, table.x.dtype)[None] * first.bandwidth
     # Rows tied at the leading edge may all be in the first window, so its end is looked up too.
     end = first.point + first.bandwidth + first.margin()
-    starts, end = jnp.split(
-        table.rank(join([first.point + offsets - first.margin(), end])), [len(kernel.kinks)], 1
-    )
+    ranks = table.rank(join([first.point + offsets - first.margin(), end]))
+    starts, end = ranks[:, :-1], ranks[:, -1:]
     stops = jnp.minimum(starts + layout.run, table.size)
     passes = jnp.where(stops < table.size, table.at(stops).x - offsets - first.margin(), jnp.inf)
     window = Window(table, starts[:, :1], jnp.maximum(stops[:, -1:], end), layout.block)
@@ -174,9 +173,8 @@ def screen(
         return _moments(kernel, all_terms(rows), u, piece)
 
     def scan(total: tuple[Array, Array], rows: Rows) -> tuple[Array, Array]:
-        keys = distance_key(abs(residual(rows))) & ~low | (rows.row - start) >> (
-            groups.bit_length() - 1
-        )
+        turn = (rows.row - start) >> (groups.bit_length() - 1)
+        keys = distance_key(abs(residual(rows))) & ~low | turn
         keys = jnp.where((rows.weight > 0) & (rows.x <= end), keys, NO_KEY)
         return _keep_nearest(total[0], keys, groups), total[1] + inner_moments(rows)
 
@@ -198,12 +196,12 @@ def screen(
         rows = table.at(run.omit)
         sums = sums.at[:, 1:].add(-_powers(all_terms(rows)[1:], rows.x - centre))
     return Screen(
-        candidates,
-        residual(candidates),
-        run,
-        sums,
-        jnp.minimum(served.sum(1, keepdims=True, dtype=jnp.int32), length),
-        centre,
-        jnp.minimum(table.at(join([start, window.stop - 1])).x, end),
-        radius.astype(centre.dtype),
+        candidates=candidates,
+        residual=residual(candidates),
+        run=run,
+        sums=sums,
+        served=jnp.minimum(served.sum(1, keepdims=True, dtype=jnp.int32), length),
+        centre=centre,
+        ends=jnp.minimum(table.at(join([start, window.stop - 1])).x, end),
+        radius=radius.astype(centre.dtype),
     )

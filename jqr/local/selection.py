@@ -94,9 +94,7 @@ def select_bandwidth(
     check_criterion(criterion, method)
     sample = constant(read_sample(x, y, weights, (tau, bandwidths, smoothing, within)))
     xp, tau = sample.precision.xp, constant(sample.precision.cast(tau))
-    widths, limits = constant(
-        (read_widths(sample, method, smoothing), _read_within(sample, within))
-    )
+    widths, limits = constant(read_widths(sample, method, smoothing)), _read_within(sample, within)
     if widths is not None:
         tau = xp.broadcast_to(tau, checks.common_shape(tau=tau, smoothing=widths))
         widths = widths[..., None]
@@ -105,10 +103,8 @@ def select_bandwidth(
     else:
         grid = constant(sample.bandwidths("bandwidths", bandwidths))
         if grid.ndim != 1 or not grid.size:
-            raise ValueError(
-                f"bandwidths must be a vector of candidates, not of shape {grid.shape}."
-            )
-    found = _scored(Setting(sample, tau[..., None], grid, widths, method), criterion, limits, True)
+            raise ValueError(f"bandwidths must be a vector, not of shape {grid.shape}.")
+    found = _scored(Setting(sample, tau[..., None], grid, widths, method), criterion, limits)
 
     # Of equal scores the widest bandwidth wins, in whatever order the grid was given.
     least = found.scores.min(-1, keepdims=True)
@@ -119,9 +115,8 @@ def select_bandwidth(
         best = xp.where(least[..., 0] < np.inf, best, np.nan)
     unit = sample.precision.cast(sample.x_scale.unit)
     at_edge = (best == grid.min()) | (best == grid.max())
-    selection = Selection(
-        best * unit, grid * unit, found.scores, found.traces, at_edge, tau, criterion
-    )
+    best, grid = best * unit, grid * unit
+    selection = Selection(best, grid, found.scores, found.traces, at_edge, tau, criterion)
     if not is_traced(selection):
         _report(selection)
     return selection
@@ -151,12 +146,10 @@ def bandwidth_score(
     method, tau = Method(loss, kernel, degree, solver, mesh), checks.levels(tau)
     check_criterion(criterion, method)
     sample = read_sample(x, y, weights, (tau, bandwidth, smoothing, within))
-    bandwidth, widths = (
-        sample.bandwidths("bandwidth", bandwidth),
-        read_widths(sample, method, smoothing),
-    )
+    bandwidth = sample.bandwidths("bandwidth", bandwidth)
+    widths = read_widths(sample, method, smoothing)
     setting = Setting(sample, sample.precision.cast(tau), bandwidth, widths, method)
-    return _scored(setting, criterion, constant(_read_within(sample, within)), False).scores[()]
+    return _scored(setting, criterion, _read_within(sample, within), traces=False).scores[()]
 
 
 def _read_within(sample: Sample, within: Any) -> AnyArray:
@@ -169,22 +162,19 @@ def _read_within(sample: Sample, within: Any) -> AnyArray:
         x, (low, high) = np.asarray(sample.x)[np.asarray(sample.weight) > 0], np.asarray(limits)
         if not ((low <= x) & (x <= high)).any():
             raise ValueError("within holds no row. Pass (low, high) in the units of x, low first.")
-    return limits
+    return constant(limits)
 
 
-def _scored(setting: Setting, criterion: str, within: AnyArray, traces: bool) -> Scores:
+def _scored(setting: Setting, criterion: str, within: AnyArray, *, traces: bool = True) -> Scores:
     found = score(setting, criterion, within, traces=traces)
     if not is_traced(found) and found.failed.any():
-        checks.warn(
-            f"{checks.count(int(found.failed.sum()), 'fit')} behind these scores did not converge."
-        )
+        fits = checks.count(int(found.failed.sum()), "fit")
+        checks.warn(f"{fits} behind these scores did not converge.")
     return found
 
 
 def _report(selection: Selection) -> None:
-    tau, best, grid = (
-        np.asarray(v) for v in (selection.tau, selection.bandwidth, selection.bandwidths)
-    )
+    tau, best, grid = map(np.asarray, (selection.tau, selection.bandwidth, selection.bandwidths))
     unscored = np.isnan(best)
     if unscored.any():
         checks.warn(

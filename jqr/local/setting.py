@@ -42,6 +42,10 @@ class Setting:
             (self.tau, self.bandwidth, self.smoothing),
         )
 
+    def level_of_member(self) -> np.ndarray:
+        """Each curve's place among the levels."""
+        return np.broadcast_to(np.arange(self.tau.size).reshape(self.tau.shape), self.batch).ravel()
+
     def joined(self, *others: Any) -> "Setting":
         return replace(self, sample=self.sample.joined(*others))
 
@@ -55,17 +59,12 @@ class Setting:
             )
         if not math.prod(self.batch):
             raise ValueError("tau, bandwidth and smoothing must each hold at least one value.")
-        xp = self.sample.precision.xp
-        # A missing point costs nothing, and stands in where there is none.
-        points = (
-            None
-            if at is None
-            else xp.pad(at.ravel(), (0, int(not at.size)), constant_values=np.nan)
-        )
+        points, real = None, slice(None)
+        if at is not None:  # A missing point costs nothing, and stands in where there is none.
+            spare, real = (0, int(not at.size)), slice(at.size)
+            points = self.sample.precision.xp.pad(at.ravel(), spare, constant_values=np.nan)
         fits = sweep(self.sample, *self.members(), points, method=self.method, leave_out=leave_out)
-        return jax.tree.map(
-            lambda v: v[:, : None if at is None else at.size].reshape(shape + v.shape[2:]), fits
-        )
+        return jax.tree.map(lambda values: values[:, real].reshape(shape + values.shape[2:]), fits)
 
 
 def read_widths(sample: Sample, method: Method, smoothing: Any) -> AnyArray | None:

@@ -106,10 +106,8 @@ class Simplex:
         real = (rows.y - first.y) - product(line.slope, dx)
         symbolic = (_jitter(rows) - _jitter(first)) - product(line.jitter_slope, dx)
         share = 4 * jnp.finfo(dx.dtype).eps + line.snap
-        on_line = abs(real) <= product(share, abs(rows.y) + abs(first.y)) + product(
-            line.snap, line.grain
-        )
-        residual = jnp.where(on_line, _JITTER * symbolic, real)
+        near = product(share, abs(rows.y) + abs(first.y)) + product(line.snap, line.grain)
+        residual = jnp.where(abs(real) <= near, _JITTER * symbolic, real)
         return jnp.where(rows.row == line.pin(1).row, 0, residual)
 
     def terms(self, target: Target, rows: Rows, residual: Array) -> Terms:
@@ -136,7 +134,8 @@ class Simplex:
             side = jnp.where(target.point == other, 1, target.point - other) * gap
             rises = (side > 0) | (weights[1 - p] == 0)  # The fit, when this pin does.
             # A move that wins a tie gets a head start and the others a larger handicap, so that
-            # rounding cannot send the line back and forth.
+            # rounding cannot send the line back and forth. Where float32 cannot tell a tie from a
+            # loss, a head start would send it round in circles.
             told = double | (hold == 0) | (rounding < 0.01 * hold)
             favour, handicap = jnp.where(ties & told, rounding, -3 * rounding), -3 * rounding
             up = lift - hold * (1 - target.tau) + jnp.where(rises, handicap, favour)
@@ -205,9 +204,8 @@ class Simplex:
         low = (1 << keys.shape[1].bit_length()) - 1
         place = jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
         key = (keys & ~low | place).min(1, keepdims=True)
-        row = jnp.where(
-            key < NO_KEY, jnp.take_along_axis(rows.row, key & low, 1, mode="clip"), NO_ROW
-        )
+        met = jnp.take_along_axis(rows.row, key & low, 1, mode="clip")
+        row = jnp.where(key < NO_KEY, met, NO_ROW)
         verdict = jnp.where((move >= MOVE) & (row == NO_ROW), DOUBTFUL, move)
         return self._pivot(table, line, move, row), decision.vertex, done, verdict
 
@@ -223,9 +221,8 @@ class Simplex:
                 residual = self.residual(line, rows)
                 weight = jnp.where(residual == 0, 0, target.weigh(self.kernel, rows))
                 levers = [weight * self._lever(rows.x, line.pin(p).x) for p in (1, 0)]
-                return [_score(residual, target.tau) * lever for lever in levers] + [
-                    *map(abs, levers)
-                ]
+                pulls = [_score(residual, target.tau) * lever for lever in levers]
+                return [*pulls, *map(abs, levers)]
 
             sums = window.total(torques)
             decision = self._decide(line, target, sums[:2], sums[2:], steps < _MAX_STEPS // 2)

@@ -4,22 +4,27 @@ The spline is the posterior of an integrated random walk, so a Kalman filter fro
 its mean, its variance and the likelihood in time linear in the bins, however they are spaced.
 """
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import STATIC
+
 _CANDIDATES = 20  # Degrees of smoothness, from a straight line to about one value for each bin.
 _DIFFUSE = 1e9  # The prior variance of height and slope, against 1 for the mean of all the data.
 
 
-class Bins(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bins:
     """Runs of consecutive rows. Only the first `used` of `size` bins hold any."""
 
     of_row: Array
     used: Array
-    size: int
+    size: int = field(metadata=STATIC)
 
     def sum(self, values: Array) -> Array:
         """Sum the first axis, which runs over the rows."""
@@ -64,12 +69,10 @@ class Spline(NamedTuple):
         right, share, leaving, arriving = self._blend(x)
         _, gap, t, beyond = self._locate(x)
         variance = (1 - share) * self.variance[right - 1] + share * self.variance[right]
-        variance += (
-            leaving**2 * self.slope_variance[right - 1] + arriving**2 * self.slope_variance[right]
-        )
-        return jnp.sqrt(
-            variance + self.roughness * ((gap * t * (1 - t)) ** 3 + abs(beyond) ** 3) / 3
-        )
+        variance += leaving**2 * self.slope_variance[right - 1]
+        variance += arriving**2 * self.slope_variance[right]
+        variance += self.roughness * ((gap * t * (1 - t)) ** 3 + abs(beyond) ** 3) / 3
+        return jnp.sqrt(variance)
 
     def bend(self, x: Array) -> Array:
         """The second derivative."""
@@ -97,9 +100,8 @@ class _Belief(NamedTuple):
         covariance = p * (1 + b * gap) * b + (d + noise / 2) * gap
         added = p * (1 + b * gap + (b * gap) ** 2 / 3) + (d / 3 + noise / 12) * gap**2
         rest = p / variance * d + added / variance * noise
-        return _Belief(
-            self.value + gap * self.slope, self.slope, variance, covariance / variance, rest
-        )
+        value = self.value + gap * self.slope
+        return _Belief(value, self.slope, variance, covariance / variance, rest)
 
 
 def _filters(
@@ -120,10 +122,8 @@ def _filters(
     zero = jnp.zeros((2, len(roughness)), z.dtype)
     start = jnp.stack(_Belief(zero + data[0, 0], zero, zero + _DIFFUSE, zero, zero + _DIFFUSE))
     history = lax.fori_loop(0, used, step, (start, jnp.repeat(start[None], len(knots), 0)))[1]
-    left, right = (
-        _Belief(*history[:, :, 0].swapaxes(0, 1)),
-        _Belief(*history[mirror, :, 1].swapaxes(0, 1)),
-    )
+    left = _Belief(*history[:, :, 0].swapaxes(0, 1))
+    right = _Belief(*history[mirror, :, 1].swapaxes(0, 1))
     return [left, right._replace(slope=-right.slope, tilt=-right.tilt)]
 
 
@@ -134,11 +134,15 @@ def _combine(left: _Belief, right: _Belief) -> _Belief:
     change = variance * ((right.value - left.value) / right.variance + tilt * apart / rest)
     share = left.rest / rest
     slope = left.slope + left.tilt * change + share * (apart - tilt * change)
-    return _Belief(
-        left.value + change, slope, variance, left.tilt - share * tilt, share * right.rest
-    )
+    value = left.value + change
+    return _Belief(value, slope, variance, left.tilt - share * tilt, share * right.rest)
 
 
+def geometric_mean(values: Array, used: Array) -> Array:
+    return jnp.exp(jnp.where(used, jnp.log(values), 0).sum() / jnp.maximum(used.sum(), 1))
+
+
+@jax.jit
 def smooth(
     bins: Bins, x: Array, base: Array, residual: Array, weight: Array, scale: Array
 ) -> Spline:
@@ -156,8 +160,7 @@ def smooth(
 
     # A spline of roughness 1 / b^4 is about as smooth as a kernel of bandwidth b.
     gaps = jnp.diff(knots)
-    apart = gaps > 1e-6
-    typical = jnp.exp(jnp.where(apart, jnp.log(gaps), 0).sum() / jnp.maximum(apart.sum(), 1))
+    typical = geometric_mean(gaps, gaps > 1e-6)
     finest = jnp.clip(0.7 * typical, jnp.finfo(x.dtype).eps ** 0.5, 0.1)
     roughness = finest ** (-4 * jnp.linspace(0, 1, _CANDIDATES, dtype=x.dtype))
     left, right = _filters(knots, z, mass, bins.used, roughness)
@@ -165,9 +168,8 @@ def smooth(
     squares = within + (mass[:, None] * (z[:, None] - left.value) ** 2 / inflation).sum(0)
     squares += jnp.finfo(x.dtype).tiny ** 0.5
     free, clumping = jnp.maximum(rows - 2, 1), (weight**2).sum() / rows
-    chances = jax.nn.softmax(
-        -(free * jnp.log(squares) + jnp.log(inflation).sum(0)) / (2 * clumping)
-    )
+    deviance = free * jnp.log(squares) + jnp.log(inflation).sum(0)
+    chances = jax.nn.softmax(-deviance / (2 * clumping))
     noise = (squares * clumping / free)[None]
 
     fit = _combine(left.observe(z[:, None], mass[:, None]), right)
@@ -180,6 +182,5 @@ def smooth(
     variance = average(noise * fit.variance + (fit.value - value[:, None]) ** 2)
     chance = (mass * average(noise * fit.variance)).sum()
     rough = (chances * noise[0] * roughness).sum()
-    return Spline(
-        knots, value, average(fit.slope), variance, average(noise * fit.rest), rough, chance
-    )
+    slope, slope_variance = average(fit.slope), average(noise * fit.rest)
+    return Spline(knots, value, slope, variance, slope_variance, rough, chance)

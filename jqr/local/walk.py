@@ -70,6 +70,17 @@ class State(NamedTuple):
     fits: Any
 
 
+class Progress(NamedTuple):
+    """Within a lap."""
+
+    line: Any
+    residual: Array  # Of the candidates.
+    done: Array
+    verdict: Array
+    fits: Any
+    steps: Array
+
+
 def first_halt(verdict: Array) -> tuple[Array, Array]:
     """The number of leading points that are OPTIMAL, and the verdict on the one after them."""
     order = jnp.arange(verdict.shape[1], dtype=jnp.int32)[None]
@@ -111,9 +122,8 @@ def _anticipate(solver: Stepper, table: Table, targets: Target, state: State) ->
     guess = now + (now - then) * jnp.minimum((point - last) / (last - before), 2)
     skipped = jnp.diff(table.rank(join([last, point])))
     useful = (state.stamp == state.position - 1) & (skipped > _FAR_APART) & (last > before)
-    useful &= (point - last < targets.bandwidth) & (abs(now - then) > 1e-6 * abs(now)).any(
-        1, keepdims=True
-    )
+    moving = (abs(now - then) > 1e-6 * abs(now)).any(1, keepdims=True)
+    useful &= (point - last < targets.bandwidth) & moving
     arrived = state.stamp != state.position
     return state._replace(
         line=choose(useful, solver.through(state.line, x, guess), state.line),
@@ -133,14 +143,6 @@ def _lap(
     held = screen(solver.kernel, residual, terms, table, run, left, layout)
     quorum = _QUORUM * (left > 0).sum(dtype=jnp.float32)
 
-    class Progress(NamedTuple):
-        line: Any
-        residual: Array
-        done: Array
-        verdict: Array
-        fits: Any
-        steps: Array
-
     def step(now: Progress) -> Progress:
         view = held.ahead(now.done, layout.look)
         line, fits, done, verdict = solver.step(table, view, state.line, now.line, now.residual)
@@ -153,13 +155,11 @@ def _lap(
         return (able.sum(dtype=jnp.float32) > quorum) & (now.steps < 4 * layout.run)
 
     zero = jnp.zeros_like(length)
-    end = lax.while_loop(
-        busy, step, Progress(state.line, held.residual, zero, zero, state.fits, jnp.int32(0))
-    )
+    start = Progress(state.line, held.residual, zero, zero, state.fits, jnp.int32(0))
+    end = lax.while_loop(busy, step, start)
     laps = jnp.where(end.verdict == DOUBTFUL, _PATIENCE, jnp.where(end.done > 0, 0, state.laps + 1))
-    return state._replace(
-        line=end.line, position=state.position + end.done, laps=laps, fits=end.fits
-    )
+    position = state.position + end.done
+    return state._replace(line=end.line, position=position, laps=laps, fits=end.fits)
 
 
 @partial(jax.jit, static_argnames=("solver", "layout"))

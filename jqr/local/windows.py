@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.arrays import matmul
 from jqr.local.kernels import Kernel
 
 T = TypeVar("T")
@@ -105,12 +106,11 @@ class Window(NamedTuple):
     def fold(self, update: Callable[[T, Rows], T], initial: T) -> T:
         """Run `update` over the blocks. Their number is traced, so any bandwidth will do."""
         blocks = -(-jnp.max(self.stop - self.start) // self.block)
-        return lax.fori_loop(
-            jnp.int32(0),
-            blocks,
-            lambda at, total: update(total, self.rows(at * self.block)),
-            initial,
-        )
+
+        def visit(at: Array, total: T) -> T:
+            return update(total, self.rows(at * self.block))
+
+        return lax.fori_loop(jnp.int32(0), blocks, visit, initial)
 
     def total(self, terms: Callable[[Rows], Sequence[Array]]) -> list[Array]:
         """The sum of each of `terms(rows)` over the window."""
@@ -146,7 +146,7 @@ def kernel_sums(kernel: Kernel, rows: Rows, values: Array, target: Target) -> Ar
     weight = kernel((rows.x[:, :, None] - target.point[:, None]) / target.bandwidth[:, None])
     if target.omit is not None:
         weight = jnp.where(rows.row[:, :, None] == target.omit[:, None], 0, weight)
-    return jnp.matmul(values, weight, precision=lax.Precision.HIGHEST)
+    return matmul(values, weight)
 
 
 def row_sums(terms: Sequence[Array]) -> Array:
