@@ -107,17 +107,10 @@ def beside_qgam(options):
         model, risks = additive_model(errors, 1500), []
         for x, y in (model.sample([options.seed, k]) for k in range(12)):
             data = pd.DataFrame(x).add_prefix("x").assign(y=y)
-            fits = (
-                jqr.fit(formula, data, levels).fitted,
-                peers.run("qgam", formula, data, levels).fitted,
-            )
-            risks.append(
-                [
-                    [model.excess_risk(x, *pair) for pair in zip(f, levels, strict=True)]
-                    for f in fits
-                ]
-            )
-        ratios = np.divide(*np.mean(risks, 0))
+            for fit in jqr.fit(formula, data, levels), peers.run("qgam", formula, data, levels):
+                pairs = zip(fit.fitted, levels, strict=True)
+                risks.append([model.excess_risk(x, curve, tau) for curve, tau in pairs])
+        ratios = np.mean(risks[::2], 0) / np.mean(risks[1::2], 0)
         rows.append([errors, *(f"{ratio:.2f}" for ratio in [*ratios, geometric_mean(ratios)])])
     table(["Excess risk over qgam's", *levels, "Geometric mean"], rows)
 

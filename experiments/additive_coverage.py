@@ -28,7 +28,8 @@ NOISES = {
 
 
 def row(engine, noise, seed, repeats):
-    (loss, method, levels, samples), (errors, scale) = ENGINES[engine], NOISES[noise]
+    loss, method, levels, samples = ENGINES[engine]
+    errors, scale = NOISES[noise]
     model = Model(
         lambda rng: rng.uniform(size=(1000, 2)),
         lambda x: CURVES["smooth"](x[:, 0]) + np.exp(-(((x[:, 1] - 0.5) / 0.2) ** 2)),
@@ -37,17 +38,10 @@ def row(engine, noise, seed, repeats):
     )
     hits, samples = [], samples * repeats
     for x, y in (model.sample([seed, k]) for k in range(samples)):
-        fit = jqr.fit(
-            "y ~ s(a) + s(b)",
-            {"a": x[:, 0], "b": x[:, 1], "y": y},
-            levels,
-            loss=loss,
-            method=method,
-        )
-        truth, (lower, upper) = (
-            np.array([getattr(model, loss)(x, tau) for tau in levels]),
-            fit.interval(),
-        )
+        data = {"a": x[:, 0], "b": x[:, 1], "y": y}
+        fit = jqr.fit("y ~ s(a) + s(b)", data, levels, loss=loss, method=method)
+        truth = np.array([getattr(model, loss)(x, tau) for tau in levels])
+        lower, upper = fit.interval()
         inside = (lower <= truth) & (truth <= upper)
         hits.append([inside.mean(1), inside[:, x[:, 0] > 0.5].mean(1)])
     return [engine, noise, samples, *(f"{a:.1%} ({b:.1%})" for a, b in np.mean(hits, 0).T)]

@@ -8,6 +8,7 @@ import argparse
 import re
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -46,9 +47,8 @@ def inputs(name, options):
         survey = jqr.simulate.survey(options.seed, 24_316 if name == "kneib" else 4000)
         data, edges = pd.DataFrame(survey.data), survey.edges
     else:
-        data, edges = (
-            pd.read_csv(options.data / f"india{part}.csv") for part in ("", "_neighbours")
-        )
+        data = pd.read_csv(options.data / "india.csv")
+        edges = pd.read_csv(options.data / "india_neighbours.csv")
     formula = survey.formula if name == "kneib" else SPLINES + " + mrf(district)" * ("mrf" in name)
     return re.sub(r"\bs\((\w+)\)", r"s(\1, k=22)", formula), data, edges
 
@@ -56,59 +56,42 @@ def inputs(name, options):
 def call(case, options):
     engine, name = case.split(":")
     formula, data, edges = inputs(name, options)
-    return lambda: jqr.fit(
-        formula, data, 0.05, neighbours={"district": edges}, **ENGINES[engine][0]
-    )
+    arguments, _ = ENGINES[engine]
+    return partial(jqr.fit, formula, data, 0.05, neighbours={"district": edges}, **arguments)
 
 
-def beside_peer(case, options, fresh):
+def beside_peer(case, options, process, peak):
     engine, name = case.split(":")
     formula, data, edges = inputs(name, options)
-    runs = {
-        peer: peers.run(peer, formula, data, 0.05, edges, repeats=3, limit=options.limit)
-        for peer in ENGINES[engine][1]
-    }
+    run = partial(peers.run, formula=formula, data=data, tau=0.05, edges=edges, limit=options.limit)
+    runs = {peer: run(peer, repeats=4) for peer in ENGINES[engine][1]}
     best, peer = min(runs.items(), key=lambda pair: pair[1].seconds)
     ours, over = warm_seconds(call(case, options)), ">" * (peer.fitted is None)
+    warm = f"{ours:.3g}", f"{best} {over}{peer.seconds:.3g}", f"{over}{peer.seconds / ours:.1f}x"
     # R's start and one fit, which its repeats would overstate.
-    process = (
-        peers.run(best, formula, data, 0.05, edges).process if peer.seconds < 3 else peer.process
-    )
-    warm = [f"{ours:.3g}", f"{best} {over}{peer.seconds:.3g}", f"{over}{peer.seconds / ours:.1f}x"]
-    return [case, *warm, f"{fresh[0]:.1f}", f"{over}{process:.1f}", f"{fresh[1]:.0f}"]
+    once = run(best) if peer.seconds < 4 else peer
+    return [case, *warm, f"{process:.1f}", f"{over}{once.process:.1f}", f"{peak:.0f}"]
 
 
 def mixing(tau, options):
     formula, data, edges = inputs("india-mrf", options)
+    prior = 0.001, 0.001 * data.stunting.std()
     for draws, warmup in (4, 0), (2000, 200):  # The first only compiles.
-        method = jqr.Gibbs(
-            draws, warmup, 2, options.seed, "plain", (0.001, 0.001 * data.stunting.std())
-        )
+        method = jqr.Gibbs(draws, warmup, 2, options.seed, "plain", prior)
         start = time.process_time()
         model = jqr.fit(formula, data, tau, method=method, neighbours={"district": edges})
-    spent, least = (
-        time.process_time() - start,
-        min(np.nanmin(ess) for _, ess in model.draws.mixing().values()),
-    )
-    return [
-        tau,
-        f"{least:.0f}",
-        f"{spent:.1f}",
-        f"{least / spent:.1f}",
-        f"{least / spent / BAYESX[tau]:.1f}x",
-    ]
+    spent = time.process_time() - start
+    least = min(np.nanmin(ess) for _, ess in model.draws.mixing().values())
+    rate = least / spent
+    return [tau, f"{least:.0f}", f"{spent:.1f}", f"{rate:.1f}", f"{rate / BAYESX[tau]:.1f}x"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", default=[*CASES, "gibbs"], help=", ".join([*CASES, "gibbs"])
-    )
+    parser, every = argparse.ArgumentParser(description=__doc__), [*CASES, "gibbs"]
+    parser.add_argument("cases", nargs="*", default=every, help=", ".join(every))
     parser.add_argument("--data", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--limit", type=float, default=120, help="seconds after which a peer is stopped"
-    )
+    parser.add_argument("--limit", type=float, default=120, help="seconds that a peer may take")
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore", jqr.FitWarning)
@@ -117,21 +100,11 @@ def main():
         return print(peak_megabytes())
     fresh = {case: fresh_process(case) for case in options.cases if case != "gibbs"}
     print(hardware())
-    header = [
-        "Case",
-        "jqr, s",
-        "Peer, s",
-        "Ratio",
-        "jqr's process, s",
-        "R's process, s",
-        "Peak, MB",
-    ]
-    table(header, (beside_peer(case, options, fresh[case]) for case in fresh))
+    header = ["Case", "jqr, s", "Peer, s", "Ratio", "jqr's process, s", "R's process, s"]
+    table([*header, "Peak, MB"], (beside_peer(case, options, *fresh[case]) for case in fresh))
     if "gibbs" in options.cases:
-        table(
-            ["Gibbs at level", "Least ESS", "CPU, s", "ESS a second", "Over BayesX's"],
-            (mixing(tau, options) for tau in BAYESX),
-        )
+        header = ["Gibbs at level", "Least ESS", "CPU, s", "ESS a second", "Over BayesX's"]
+        table(header, (mixing(tau, options) for tau in BAYESX))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Check every engine on the default device, then time it: `python experiments/device.py`.
 
 The check is against float64 results from the CPU, which a second process computes. Nothing is
-downloaded. On a CPU the timed additive problems are smaller.
+downloaded. The timed sweep has 100,000 rows and 32 bandwidths; the additive model is Kneib's.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -25,37 +26,43 @@ ENGINES = {
     "expectile": {"loss": "expectile"},
     "quantile": {},
     "exact quantile": {"method": jqr.Penalized(lambdas=50.0)},
-    "Gibbs, 50 sweeps": {"method": jqr.Gibbs(draws=40, warmup=10, chains=1)},
+    "Gibbs, 20 sweeps": {"method": jqr.Gibbs(draws=20, warmup=0, chains=1)},
     "boosting, 200 steps": {"method": jqr.Boosting(200), "loss": "expectile"},
 }
+
+DTYPES = "float64", "float32"
+# Mean errors. Rounding can tip a choice, and a chain then goes its own way within the posterior.
+LOOSE = {"sweep, float32": 1e-3, "quantile": 1e-3, "Gibbs, 20 sweeps": 0.1}
 
 
 def sweep_data(n):
     return *abberger(1, n, stretch=True).sample(0), 0.75, n * np.geomspace(1 / 80, 1 / 4, 32)
 
 
-def in_float32(x, y, tau, bandwidths):
-    return np.asarray(
-        jqr.local_quantile(*(jnp.asarray(v, jnp.float32) for v in (x, y)), tau, bandwidths).fitted
-    )
+def on_device(dtype, x, y, tau, bandwidths):
+    """From JAX arrays to JAX arrays, so that nothing waits for the host."""
+    with jax.enable_x64(dtype == "float64"):
+        fit = jqr.local_quantile(jnp.asarray(x, dtype), jnp.asarray(y, dtype), tau, bandwidths)
+        return fit.fitted.block_until_ready()
 
 
 def additive(known, engine):
-    return jqr.fit(
-        known.formula, known.data, 0.1, neighbours={"district": known.edges}, **ENGINES[engine]
-    ).fitted
+    maps = {"district": known.edges}
+    return jqr.fit(known.formula, known.data, 0.1, neighbours=maps, **ENGINES[engine]).fitted
 
 
 def answers():
     data, known = sweep_data(2000), survey(0, 4000)
-    found = {"sweep": jqr.local_quantile(*data).fitted, "sweep, float32": in_float32(*data)}
+    found = {f"sweep, {dtype}": np.asarray(on_device(dtype, *data)) for dtype in DTYPES}
+    found["sweep"] = jqr.local_quantile(*data).fitted
     found["local expectile"] = jqr.local_expectile(*data).fitted
+    found["automatic local"] = jqr.local_quantile(*data[:3]).fitted
     return found | {engine: additive(known, engine) for engine in ENGINES}
 
 
 @jax.jit
 def dense_irls(x, y, tau, bandwidths):
-    """The baseline: 30 reweighting steps on every row at every point, which is not exact."""
+    """The baseline: 30 reweighting steps on every row at 64 points, which is not exact."""
 
     def fit(point, bandwidth):
         dx = (x - point) / bandwidth
@@ -75,41 +82,36 @@ def dense_irls(x, y, tau, bandwidths):
 def checks():
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "cpu.npz")
-        with subprocess.Popen(
-            [sys.executable, __file__, "--reference", file],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-        ):
+        command = [sys.executable, __file__, "--reference", file]
+        with subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}):
             found = answers()
         expected = dict(np.load(file))
-    expected["sweep, float32"] = expected["sweep"]
     for name, values in found.items():
-        # Rounding can tip a choice, and a chain then goes its own way within the posterior.
-        allowed = (
-            0.1 if "Gibbs" in name else 1e-3 if "float32" in name or name == "quantile" else 1e-6
-        )
-        error = np.mean(abs(values - expected[name]))
+        error = np.mean(abs(values - expected["sweep" if "sweep," in name else name]))
+        allowed = LOOSE.get(name, 1e-6)
         yield name, f"{error:.1e}", allowed, "pass" if error <= allowed else "FAIL"
 
 
-def timings():
-    data, rows = sweep_data(100_000), 50_000 if jax.default_backend() == "cpu" else 1_000_000
-    known, fits = survey(0, rows), 32 * 100_000
-    jobs = {
-        "sweep, float64, n = 100,000": (lambda: jqr.local_quantile(*data), fits),
-        "sweep, float32, n = 100,000": (lambda: in_float32(*data), fits),
-        "dense IRLS, float32, 64 points": (lambda: dense_irls(*data).block_until_ready(), 32 * 64),
-    }
-    jobs |= {
-        f"{engine}, n = {rows:,}": (lambda e=engine: additive(known, e), 0) for engine in ENGINES
-    }
-    for name, (job, count) in jobs.items():
-        first, warm = seconds(job), seconds(job)
-        yield name, f"{first:.1f}", f"{warm:.3g}", f"{count / warm:,.0f}" if count else ""
+def timed(name, job, fits=0):
+    first, warm = seconds(job), seconds(job)
+    return name, f"{first:.1f}", f"{warm:.3g}", f"{fits / warm:,.0f}" if fits else ""
+
+
+def timings(rows):
+    data, fits = sweep_data(100_000), 32 * 100_000
+    yield timed("sweep from NumPy", lambda: jqr.local_quantile(*data), fits)
+    for dtype in DTYPES:
+        yield timed(f"sweep, {dtype}", partial(on_device, dtype, *data), fits)
+    yield timed("dense IRLS, float32", lambda: dense_irls(*data).block_until_ready(), 32 * 64)
+    known = survey(0, rows)
+    for engine in ENGINES:
+        yield timed(engine, partial(additive, known, engine))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("device.md"))
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the additive model")
     parser.add_argument("--reference", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "The chains mixed poorly")
@@ -117,9 +119,9 @@ def main():
         return np.savez(options.reference, **answers())
     checked = list(checks())
     with options.output.open("w", buffering=1) as file, contextlib.redirect_stdout(file):
-        print(hardware())
+        print(f"{hardware()}; the additive model has {options.rows:,} rows")
         table(["Engine", "Mean error", "Allowed", "Check"], checked)
-        table(["Job", "First, s", "Warm, s", "Fits a second"], timings())
+        table(["Job", "First, s", "Warm, s", "Fits a second"], timings(options.rows))
     print(options.output.read_text())
     sys.exit(any(row[-1] == "FAIL" for row in checked))
 

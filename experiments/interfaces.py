@@ -104,8 +104,11 @@ def local(n, seed):
     def fitted():
         return [jqr.local_quantile(x, y, tau, one, at=[])]
 
-    def with_scipy():
-        return warm_seconds(lambda: [stats.expectile(y, level) for level in NINETEEN])
+    def expectiles(levels):
+        def with_scipy():
+            return warm_seconds(lambda: [stats.expectile(y, level) for level in levels])
+
+        return Case(partial(jqr.expectile, y, levels), "SciPy", with_scipy)
 
     return {
         "local-jit": Case(jitted(sweep, y), *quantreg(bandwidths)),
@@ -115,7 +118,8 @@ def local(n, seed):
         "local-predict": Case(lambda fit: fit.predict(new), *quantreg(one, new), fitted),
         "local-automatic": Case(lambda: jqr.local_quantile(x, y, tau), *qgam),
         "local-interval": Case(lambda: jqr.local_quantile(x, y, tau).interval(), *qgam),
-        "sample-expectiles": Case(partial(jqr.expectile, y, NINETEEN), "SciPy", with_scipy),
+        "one-expectile": expectiles(tau),
+        "19-expectiles": expectiles(NINETEEN),
     }
 
 

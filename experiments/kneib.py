@@ -47,7 +47,8 @@ def main():
     figure = Figure((3.4 * len(shown), 2.6 * len(METHODS)), layout="constrained")
 
     def row(name, panel):
-        (loss, method), start = METHODS[name], time.process_time()
+        loss, method = METHODS[name]
+        start = time.process_time()
         model = jqr.fit(
             formula, data[~test], LEVELS, loss=loss, method=method, neighbours={"district": edges}
         )

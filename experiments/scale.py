@@ -8,7 +8,7 @@ import numpy as np
 from report import fresh_process, hardware, peak_megabytes, table
 
 import jqr
-from jqr.simulate import abberger, survey
+from jqr.simulate import abberger, grid_edges, survey
 
 
 def selection(n):
@@ -34,9 +34,18 @@ def additive(n):
 def clusters(count):
     """A spline, and a random intercept and slope for clusters of 10 rows, with intervals."""
     rng, cluster = np.random.default_rng(0), np.arange(10 * count) % count
-    x, (level, slope) = rng.uniform(size=len(cluster)), rng.normal(size=(2, count))[:, cluster]
+    x = rng.uniform(size=len(cluster))
+    level, slope = rng.normal(size=(2, count))[:, cluster]
     data = {"x": x, "g": cluster, "y": np.sin(6 * x) + level + slope * x + rng.normal(size=len(x))}
     jqr.fit("y ~ s(x) + re(g) + re(g, by=x)", data, 0.05, loss="expectile").interval()
+
+
+def large_map(side):
+    """A spline and a field on a square grid, with 10 rows to a region."""
+    rng, rows, edges = np.random.default_rng(0), 10 * side**2, grid_edges(side, side)
+    region, x = rng.integers(side**2, size=rows), rng.uniform(size=rows)
+    y = np.sin(6 * x) + np.cos(region // side / 7) + rng.normal(size=len(x))
+    jqr.fit("y ~ s(x) + mrf(g)", {"x": x, "g": region, "y": y}, 0.05, neighbours={"g": edges})
 
 
 JOBS = {
@@ -46,6 +55,7 @@ JOBS = {
     "expectile-100000": lambda: additive(100_000),
     "expectile-1000000": lambda: additive(1_000_000),
     "clusters-20000": lambda: clusters(20_000),
+    "regions-6400": lambda: large_map(80),
 }
 
 

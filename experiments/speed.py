@@ -16,6 +16,10 @@ import interfaces
 from report import fresh_process, hardware, peak_megabytes, seconds, table, warm_seconds
 
 
+def run(script, *arguments):
+    subprocess.run([sys.executable, Path(__file__).with_name(script), *arguments], check=True)
+
+
 def row(name, case):
     _, first, warm, peak = fresh_process(name)
     peer = case.peer_seconds()
@@ -27,6 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--data", type=Path, help="for additive_speed.py")
     parser.add_argument("--only-interfaces", action="store_true")
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -37,9 +42,9 @@ def main():
             call = partial(cases[options.once].call, *cases[options.once].prepare())
             return print(seconds(call), warm_seconds(call), peak_megabytes())
         if not options.only_interfaces and not options.cases:
-            for name in "local_speed.py", "additive_speed.py":
-                script = Path(__file__).with_name(name)
-                subprocess.run([sys.executable, script, "--seed", str(options.seed)], check=True)
+            run("local_speed.py", f"--seed={options.seed}")
+            data = [] if options.data is None else ["--data", options.data]
+            run("additive_speed.py", f"--seed={options.seed}", *data)
         header = ["Case", "First call, s", "Warm, s", "Peer, s", "Ratio", "Peak, MB"]
         table(header, (row(name, cases[name]) for name in options.cases or cases))
     print(hardware())

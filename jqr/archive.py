@@ -50,18 +50,19 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(draft, path)
 
 
+def _field_names(record: Any) -> list[str]:
+    if isinstance(record, tuple):
+        return list(cast(Any, record)._fields)
+    return [field.name for field in dataclasses.fields(record)]
+
+
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     value = value.stored() if hasattr(value, "stored") else value
     if is_traced(value):
         raise ValueError("A fit cannot be saved inside a JAX transform; return it first.")
     if _CLASSES.get(type(value).__name__) is type(value):
-        names = getattr(value, "_fields", None) or [
-            f.name for f in dataclasses.fields(cast(Any, value))
-        ]
-        return {
-            "record": type(value).__name__,
-            "fields": {n: _encode(getattr(value, n), arrays) for n in names},
-        }
+        fields = {name: _encode(getattr(value, name), arrays) for name in _field_names(value)}
+        return {"record": type(value).__name__, "fields": fields}
     if isinstance(value, tuple | list):
         return [_encode(item, arrays) for item in value]
     if isinstance(value, dict):
@@ -111,9 +112,7 @@ def read(path: str | os.PathLike[str]) -> Any:
                 with jax.ensure_compile_time_eval():
                     return _decode(document["content"], arrays)
         except Exception as error:  # Damage can show in any part of the zip, JSON or arrays.
-            raise ValueError(
-                f"{path} is damaged, or is not a jqr model file ({error!r})."
-            ) from error
+            raise ValueError(f"{path} is damaged, or is not a jqr model ({error!r}).") from error
     raise ValueError(
         f"{path} has format version {version}, and this jqr reads up to {VERSION}. Upgrade jqr."
     )

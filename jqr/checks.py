@@ -44,16 +44,13 @@ def numbers(name: str, values: Any) -> AnyArray:
             return np.ma.filled(values.astype(np.float64), np.nan)
         return np.asarray(values, np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must hold numbers, with NaN where one is missing: {error}"
-        ) from None
+        raise ValueError(f"{name} must hold numbers, and NaN for missing ones: {error}") from None
 
 
 def _all_dates(array: np.ndarray) -> bool:
     given = (value for value in array.flat if value is not None and (value == value) is True)
-    return isinstance(next(given, None), datetime.date) and all(
-        isinstance(v, datetime.date) for v in given
-    )
+    are_dates = (isinstance(value, datetime.date) for value in given)
+    return next(are_dates, False) and all(are_dates)
 
 
 def dates(values: Any) -> np.ndarray | None:
@@ -116,9 +113,7 @@ def complete_rows(missing: AnyArray, weight: AnyArray) -> AnyArray:
     if is_traced(used):
         return used
     if not used.any():
-        raise ValueError(
-            "No row is complete and has a positive weight, so there is nothing to fit."
-        )
+        raise ValueError("No row is complete and has a positive weight: there is nothing to fit.")
     dropped = (~used & (weight != 0)).sum()
     if dropped:
         warn(f"Dropped {count(dropped, 'row')} with a missing value.")
@@ -151,9 +146,8 @@ def unique_names(names: Collection[str]) -> list[str]:
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
-    if not any(
-        isinstance(value, type(choice) | np.generic) and value == choice for choice in choices
-    ):
+    comparable = (choice for choice in choices if isinstance(value, type(choice) | np.generic))
+    if value not in comparable:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 

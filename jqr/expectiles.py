@@ -1,5 +1,6 @@
 """Expectiles of samples and of distributions: the e with tau E(Y - e)+ = (1 - tau) E(e - Y)+."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,52 +23,65 @@ def expectile(
         >>> expectile([1.0, 2.0, 6.0], [0.5, 0.75])
         array([3. , 4.2])
     """
-    precision = Precision.of([y], [tau, weights])
+    xp, _ = precision = Precision.of([y], [tau, weights])
     y, tau = checks.not_infinite("y", y), checks.levels(tau)
-    weights = np.ones(y.shape) if weights is None else checks.weights(weights)
     axes = np.lib.array_utils.normalize_axis_tuple(range(y.ndim) if axis is None else axis, y.ndim)
-    reduced = tuple(y.shape[axis] for axis in axes)
-    if weights.shape not in (y.shape, reduced) or not y.size:
+    reduced, last = tuple(y.shape[axis] for axis in axes), range(-len(axes), 0)
+    weights = None if weights is None else checks.weights(weights)
+    if not y.size or (weights is not None and weights.shape not in (y.shape, reduced)):
         raise ValueError(
-            f"y {y.shape} must not be empty, and weights {weights.shape} must have its shape or "
-            f"that of the reduced axes, {reduced}."
+            f"y {y.shape} must not be empty, and weights must have its shape or that of the "
+            f"reduced axes, {reduced}."
         )
-    if not is_traced(y, weights) and np.isnan(y).any() | np.isnan(weights).any():
-        missing = max(np.isnan(y).sum(), np.isnan(weights).sum())
-        checks.warn(f"Dropped {checks.count(missing, 'missing value')}.")
-    centre = 0.0 if isinstance(y, precision.xp.ndarray) else np.nan_to_num(np.nanmedian(y))
-    whole = weights.shape == y.shape
-    y, weights, tau = (precision.cast(values) for values in (y - centre, weights, tau))
-    last = range(-len(axes), 0)
-    y = precision.xp.moveaxis(y, axes, last)
-    weights = precision.xp.moveaxis(weights, axes, last) if whole else weights
-    weights = precision.xp.broadcast_to(weights, y.shape)
-    shape = tau.shape + y.shape[: -len(axes)]
-    y, weights = (values.reshape(-1, int(np.prod(reduced))) for values in (y, weights))
-    return (float(centre) + _expectiles(y, weights, tau.ravel())).reshape(shape)[()]
+    if not is_traced(y, weights):
+        missing = max(np.count_nonzero(np.isnan(v)) for v in (y, weights) if v is not None)
+        if missing:
+            checks.warn(f"Dropped {checks.count(missing, 'missing value')}.")
+    # NumPy values are centred before any cast.
+    centre = 0.0 if isinstance(y, xp.ndarray) else float(np.nan_to_num(np.nanmedian(y)))
+    if weights is not None:
+        weights = xp.moveaxis(weights, axes, last) if weights.shape == y.shape else weights
+    y = xp.moveaxis(precision.cast(y - centre), axes, last)
+    rows = -1, math.prod(reduced)
+    if weights is not None:
+        weights = xp.broadcast_to(precision.cast(weights), y.shape).reshape(rows)
+    found = _expectiles(y.reshape(rows), weights, precision.cast(tau).ravel())
+    return (centre + found).reshape(tau.shape + y.shape[: -len(axes)])[()]
+
+
+def _sorted(y: AnyArray, weights: AnyArray | None) -> tuple[AnyArray, AnyArray]:
+    """Each row in order, and its weights. Values that do not count come last, as infinities."""
+    xp = namespace(y)
+    if weights is None:
+        y = xp.sort(xp.where(xp.isfinite(y), y, np.inf))
+        return y, (y < np.inf).astype(y.dtype)
+    y = xp.where(xp.isfinite(y + weights) & (weights > 0), y, np.inf)
+    order = xp.argsort(y)
+    y, weights = (xp.take_along_axis(values, order, 1) for values in (y, weights))
+    return y, xp.where(y < np.inf, weights, 0)
 
 
 @portable
-def _expectiles(y: AnyArray, weights: AnyArray, tau: AnyArray) -> AnyArray:
+def _expectiles(y: AnyArray, weights: AnyArray | None, tau: AnyArray) -> AnyArray:
     """The balance is linear between sorted values: find the piece, then solve on it."""
     xp = namespace(y)
-    used = xp.isfinite(y) & xp.isfinite(weights) & (weights > 0)
-    weights, some = xp.where(used, weights, 0), used.any(1, keepdims=True)
-    origin = constant(xp.take_along_axis(xp.where(used, y, 0), used.argmax(1)[:, None], 1))
-    y = xp.where(used, y, origin) - origin
-    order = xp.argsort(y, axis=1)
-    y, weights = (xp.take_along_axis(values, order, 1) for values in (y, weights))
-    mass, moment = (xp.pad(values.cumsum(1), ((0, 0), (1, 0))) for values in (weights, weights * y))
-    below = y * mass[:, 1:] - moment[:, 1:]
-    above = below + moment[:, -1:] - y * mass[:, -1:]
+    y, weights = _sorted(y, weights)
+    used = y < np.inf
+    count = used.sum(1, keepdims=True)
+    middle = constant(xp.where(count > 0, xp.take_along_axis(y, count // 2, 1), 0))
+    y = xp.where(used, y - middle, 0)
+    mass, moment = weights.cumsum(1), (weights * y).cumsum(1)
+    below = y * mass - moment
+    level = constant(below / (2 * below + moment[:, -1:] - y * mass[:, -1:]))  # Of each value.
     tau = tau[:, None, None]
-    piece = (constant(below / (below + above))[None] < tau).sum(2, keepdims=True, dtype=np.int32)
+    piece = ((level[None] < tau) & used[None]).sum(2, keepdims=True, dtype=np.int32) - 1
 
     def tilted(total: AnyArray) -> AnyArray:
-        return tau * total[None, :, -1:] + (1 - 2 * tau) * xp.take_along_axis(total[None], piece, 2)
+        lower = xp.take_along_axis(total[None], xp.maximum(piece, 0), 2)
+        return tau * total[None, :, -1:] + (1 - 2 * tau) * lower
 
-    sound = some[None] & (tau > 0) & (tau < 1)
-    found = origin[None] + tilted(moment) / xp.where(sound, tilted(mass), 1)
+    sound = (count[None] > 0) & (tau > 0) & (tau < 1)
+    found = middle[None] + tilted(moment) / xp.where(sound, tilted(mass), 1)
     return xp.where(sound, found, np.nan)[..., 0]
 
 

@@ -29,6 +29,15 @@ class Errors:
     def quantile(self, tau: float) -> float:
         return optimize.brentq(lambda t: self.cdf(t) - tau, -1e6, 1e6, xtol=1e-14)
 
+    def expectile(self, tau: float) -> float:
+        mean = 1e4 - self.shortfall(np.float64(1e4))
+
+        def balance(t: float) -> float:
+            below = self.shortfall(np.float64(t))
+            return tau * (below + mean - t) - (1 - tau) * below
+
+        return optimize.brentq(balance, -1e3, 1e3)
+
 
 def _normal_mixture(*parts: tuple[float, float, float]) -> Errors:
     """Components are (share, mean, standard deviation)."""
@@ -42,9 +51,10 @@ def _normal_mixture(*parts: tuple[float, float, float]) -> Errors:
         z = (np.asarray(t)[..., None] - means) / sds
         return (z * stats.norm.cdf(z) + stats.norm.pdf(z)) @ (shares * sds)
 
-    return Errors(
-        draw, lambda t: stats.norm.cdf(np.asarray(t)[..., None], means, sds) @ shares, shortfall
-    )
+    def cdf(t: np.ndarray) -> np.ndarray:
+        return stats.norm.cdf(np.asarray(t)[..., None], means, sds) @ shares
+
+    return Errors(draw, cdf, shortfall)
 
 
 def _lognormal_shortfall(t: np.ndarray) -> np.ndarray:
@@ -94,13 +104,7 @@ class Model:
         return self.location(x) + self.scale(x) * self.errors.quantile(tau)
 
     def expectile(self, x: np.ndarray, tau: float) -> np.ndarray:
-        mean = 1e4 - self.errors.shortfall(np.float64(1e4))
-
-        def balance(t: float) -> float:
-            below = self.errors.shortfall(np.float64(t))
-            return tau * (below + mean - t) - (1 - tau) * below
-
-        return self.location(x) + self.scale(x) * optimize.brentq(balance, -1e3, 1e3)
+        return self.location(x) + self.scale(x) * self.errors.expectile(tau)
 
     def ase(self, x: np.ndarray, curves: np.ndarray, tau: float) -> np.ndarray:
         """The average squared error."""
@@ -166,19 +170,21 @@ class Survey:
 
     def truth(self, tau: float, loss: str = "quantile") -> np.ndarray:
         """The true quantile or expectile of each row."""
-        model = Model(
-            lambda _: self.location, lambda _: self.location, lambda _: self.scale, self.errors
-        )
-        return getattr(model, loss)(self.location, tau)
+        return self.location + self.scale * getattr(self.errors, loss)(tau)
+
+
+def grid_edges(height: int, width: int) -> np.ndarray:
+    """The pairs of neighbours on a grid whose cells are numbered row by row."""
+    cell = np.arange(height * width).reshape(height, width)
+    pairs = (cell[1:], cell[:-1]), (cell[:, 1:], cell[:, :-1])
+    return np.concatenate([np.stack([a.ravel(), b.ravel()], 1) for a, b in pairs])
 
 
 def survey(seed: Any, n: int = 24_316) -> Survey:
     """21 covariates, of which 5 are smooth and 6 have no effect, and a map of 440 districts."""
-    rng, cell = np.random.default_rng(seed), np.arange(440).reshape(20, 22)
-    pairs = (cell[1:], cell[:-1]), (cell[:, 1:], cell[:, :-1])
-    edges = np.concatenate([np.stack([a.ravel(), b.ravel()], 1) for a, b in pairs])
+    rng, edges = np.random.default_rng(seed), grid_edges(20, 22)
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
-    polygons = {int(d): square + np.array([d % 22, d // 22]) for d in cell.ravel()}
+    polygons = {d: square + np.array([d % 22, d // 22]) for d in range(440)}
     district = rng.choice(440, n, p=rng.dirichlet(np.full(440, 3)))
     age, mother_bmi = rng.integers(0, 36, n), 14 + rng.gamma(4, 1.5, n)
     data = {
@@ -191,17 +197,13 @@ def survey(seed: Any, n: int = 24_316) -> Survey:
     others = rng.uniform(size=(16, n)) < np.linspace(0.15, 0.6, 16)[:, None]
     location = -2.6 + 2.2 * np.exp(-age / 9) + 0.25 * np.sin(data["breastfeeding"] / 6)
     location += 0.6 * np.tanh((mother_bmi - 20) / 6) - 0.002 * (data["mage"] - 29) ** 2
-    location += np.r_[np.linspace(-0.25, 0.25, 10), np.zeros(6)] @ others - 0.15 * (
-        data["cbmi"] - 15.5
-    )
+    slopes = np.r_[np.linspace(-0.25, 0.25, 10), np.zeros(6)]
+    location += slopes @ others - 0.15 * (data["cbmi"] - 15.5)
     location += 0.4 * np.sin(district % 22 / 3.5) * np.cos(district // 22 / 4)
-    scale, errors = (
-        1.1 + 0.012 * age + 0.15 * others[0],
-        _normal_mixture((0.8, -0.1, 0.85), (0.2, 0.4, 1.4)),
-    )
-    formula = " + ".join(
-        [*(f"s({name})" for name in data), *(f"z{k}" for k in range(16)), "mrf(district)"]
-    )
+    scale = 1.1 + 0.012 * age + 0.15 * others[0]
+    errors = _normal_mixture((0.8, -0.1, 0.85), (0.2, 0.4, 1.4))
+    terms = [*(f"s({name})" for name in data), *(f"z{k}" for k in range(16)), "mrf(district)"]
+    formula = f"stunting ~ {' + '.join(terms)}"
     data |= {f"z{k}": column.astype(float) for k, column in enumerate(others)}
     data |= {"district": district, "stunting": location + scale * errors.draw(rng, n)}
-    return Survey(data, edges, polygons, f"stunting ~ {formula}", location, scale, errors)
+    return Survey(data, edges, polygons, formula, location, scale, errors)

@@ -33,13 +33,10 @@ class _Regressor(RegressorMixin, BaseEstimator):
             constant = np.quantile(y, tau, weights=weight, method="inverted_cdf")
         else:
             constant = jqr.expectile(y, tau, weights=weight)
-        left, whole = (
-            weight @ plain_loss(y[:, None] - fit, tau, self.loss)
-            for fit in (self.predict(X).reshape(len(y), -1), constant)
-        )
-        return float(
-            np.mean(np.where(whole > 0, 1 - left / np.where(whole > 0, whole, 1), left == 0))
-        )
+        fits = self.predict(X).reshape(len(y), -1), constant
+        left, whole = (weight @ plain_loss(y[:, None] - fit, tau, self.loss) for fit in fits)
+        removed = np.where(whole > 0, 1 - left / np.where(whole > 0, whole, 1), left == 0)
+        return float(removed.mean())
 
 
 class LocalRegressor(_Regressor):
@@ -79,16 +76,11 @@ class LocalRegressor(_Regressor):
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        x, points = (
-            validate_data(self, X, reset=False, dtype=np.float64) @ self.direction_,
-            self.points_,
-        )
+        x = validate_data(self, X, reset=False, dtype=np.float64) @ self.direction_
+        points = self.points_
         nearest = points[np.searchsorted((points[1:] + points[:-1]) / 2, x)]
-        inside = (
-            (points[0] < x)
-            & (x < points[-1])
-            & (abs(x - nearest) < 0.99 * self.fit_.bandwidth.min())
-        )
+        inside = (points[0] < x) & (x < points[-1])
+        inside &= abs(x - nearest) < 0.99 * self.fit_.bandwidth.min()
         return np.moveaxis(self.fit_.predict(np.where(inside, x, nearest)), -1, 0)
 
 
@@ -137,30 +129,16 @@ class AdditiveRegressor(_Regressor):
         method = self.method
         if self.lambdas is not None or self.smoothing is not None:
             if method is not None:
-                raise ValueError(
-                    "With a formula and a method, give lambdas and smoothing to the method."
-                )
+                raise ValueError("With a formula, give lambdas and smoothing to the method.")
             method = jqr.Penalized(lambdas=self.lambdas, smoothing=self.smoothing)
-        data, formula = (
-            as_sheet(X).with_column("(y)", np.ravel(y)),
-            f"`(y)` ~ {str(self.formula).rpartition('~')[2]}",
-        )
-        self.fit_ = jqr.fit(
-            formula,
-            data,
-            self.tau,
-            loss=self.loss,
-            method=method,
-            neighbours=self.neighbours,
-            weights=sample_weight,
-        )
+        data = as_sheet(X).with_column("(y)", np.ravel(y))
+        formula = f"`(y)` ~ {str(self.formula).rpartition('~')[2]}"
+        options = {"loss": self.loss, "method": method, "neighbours": self.neighbours}
+        self.fit_ = jqr.fit(formula, data, self.tau, weights=sample_weight, **options)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        new = (
-            X
-            if self.formula is not None
-            else list(validate_data(self, X, reset=False, dtype=np.float64).T)
-        )
-        return np.moveaxis(self.fit_.predict(new), -1, 0)
+        if self.formula is None:
+            X = list(validate_data(self, X, reset=False, dtype=np.float64).T)
+        return np.moveaxis(self.fit_.predict(X), -1, 0)

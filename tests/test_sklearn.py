@@ -40,10 +40,8 @@ def test_a_search_in_a_pipeline_with_weights():
 
 
 def test_a_formula_on_a_frame():
-    estimator, X = (
-        AdditiveRegressor([0.2, 0.8], loss="expectile", formula="s(x) + u"),
-        DATA[["u", "x"]],
-    )
+    estimator = AdditiveRegressor([0.2, 0.8], loss="expectile", formula="s(x) + u")
+    X = DATA[["u", "x"]]
     expected = jqr.fit("y ~ s(x) + u", DATA, [0.2, 0.8], loss="expectile").predict()
     np.testing.assert_allclose(estimator.fit(X, DATA.y).predict(X), expected.T)
     assert cross_val_score(estimator, X, DATA.y, cv=3).min() > 0.3

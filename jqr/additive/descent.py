@@ -60,10 +60,10 @@ class Move(NamedTuple):
     change: Array  # Of theta.
 
 
-def _gradient(residual: Array, tau: Array, style: Style) -> Array:
-    if style.loss == "quantile":
-        return jnp.where(residual < 0, tau - 1, tau)
-    return Squared().slope(residual, tau, None)
+def _score(design: Design, weight: Array, residual: Array, tau: Array, loss: str) -> Array:
+    if loss == "quantile":
+        return design.collect(weight * jnp.where(residual < 0, tau - 1, tau))
+    return design.collect(weight * Squared().slope(residual, tau, None))
 
 
 def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
@@ -74,7 +74,7 @@ def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
         ordered, weights = lax.sort((y, weight), num_keys=1)
         offset = ordered[(weights.cumsum() < tau * weights.sum() * (1 - 1e-7)).sum()]
     theta, residual = jnp.zeros_like(booster.learners.mean).at[0].set(offset), y - offset
-    score = booster.problem.design.collect(weight * _gradient(residual, tau, style))
+    score = _score(booster.problem.design, weight, residual, tau, style.loss)
     risk = weighted_mean(weight, plain_loss(residual, tau, style.loss))
     return State(theta, residual, score, risk, jnp.int32(-1))
 
@@ -110,13 +110,12 @@ def _moved(booster: Booster, residual: Array, move: Move) -> Array:
         return residual - coefficients.at[design.index[entry]].get(**IN_RANGE) * design.value[entry]
 
     residual = residual - coefficients[0]
-    for update, spans, part in (
-        (by_column, plan.columns, design.dense[1:]),
-        (by_entry, plan.entries, design.index),
-    ):
-        if len(part):
-            first, stop = jnp.asarray(spans)[move.learner]
-            residual = lax.fori_loop(first, stop, update, residual)
+    if len(design.dense) > 1:
+        first, stop = plan.columns[move.learner]
+        residual = lax.fori_loop(first, stop, by_column, residual)
+    if len(design.index):
+        first, stop = plan.entries[move.learner]
+        residual = lax.fori_loop(first, stop, by_entry, residual)
     return residual
 
 
@@ -128,6 +127,7 @@ def _rescored(design: Design, weight: Array, tau: Array, old: State, residual: A
     crossed = (residual < 0) != (old.residual < 0)
     rows = jnp.where(crossed, jnp.arange(len(residual), dtype=jnp.int32), -1)
     rows = jnp.pad(rows, (0, -len(rows) % _DEPTH), constant_values=-1).reshape(_DEPTH, -1)
+    last = rows.max(0)
 
     def add(now: tuple[Array, Array]) -> tuple[Array, Array]:
         score, last = now
@@ -139,10 +139,9 @@ def _rescored(design: Design, weight: Array, tau: Array, old: State, residual: A
         return lax.while_loop(lambda now: now[1].max() >= 0, add, (old.score, last))[0]
 
     def many() -> Array:
-        return design.collect(weight * _gradient(residual, tau, Style("quantile", True)))
+        return _score(design, weight, residual, tau, "quantile")
 
-    last = rows.max(0)
-    # Were the crossings few, most buckets would have none among their last rows.
+    # If most buckets have a crossing in their last eighth, the rounds would take too long.
     return lax.cond(anywhere((last >= rows.size * 7 // 8).mean() > 0.75), many, few)
 
 
@@ -153,7 +152,7 @@ def take(
     if style.loss == "quantile":
         score = _rescored(design, weight, tau, state, residual)
     else:
-        score = design.collect(weight * _gradient(residual, tau, style))
+        score = _score(design, weight, residual, tau, style.loss)
     risk = weighted_mean(weight, plain_loss(residual, tau, style.loss))
     return State(state.theta + move.change, residual, score, risk, move.learner)
 

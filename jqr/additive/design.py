@@ -17,6 +17,7 @@ from jqr.arrays import STATIC, AnyArray, matmul, namespace
 
 # Checking the indices of a design would take as long as using them.
 IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_IF_IN_RANGE = IN_RANGE | {"mode": "drop"}
 _LARGE_MAP = 768  # Regions from which a chain repays its compilation within a few fits.
 
 
@@ -42,6 +43,11 @@ class Design:
     transform: AnyArray  # From the narrow coordinates to the narrow coefficients.
     shape: Shape = field(metadata=STATIC)
 
+    @property
+    def columns(self) -> int:
+        """How many are stored."""
+        return len(self.transform) + self.shape.size - self.transform.shape[1]
+
     def times(self, theta: AnyArray) -> AnyArray:
         """Z theta, for one vector."""
         coefficients = stored_coefficients(self.transform, theta)
@@ -56,11 +62,20 @@ class Design:
 
     def collect(self, values: Array) -> Array:
         """Z' values."""
-        stored, narrow = self.transform.shape
-        indexed = stored + self.shape.size - narrow - len(self.dense)
-        sums = jnp.pad(matmul(self.dense, values), (0, indexed))
-        sums = sums.at[self.index].add(self.value * values[None], **IN_RANGE)
-        return jnp.concatenate([matmul(sums[:stored], self.transform), sums[stored:]])
+        sums = jnp.pad(matmul(self.dense, values), (0, self.columns - len(self.dense)))
+        return self.turned(sums.at[self.index].add(self.value * values[None], **IN_RANGE))
+
+    def collect_by(self, values: Array, group: Array, count: int) -> Array:
+        """Z' values over the rows of each `group` from 0 to below `count`, as that many rows."""
+        sums = jnp.zeros((count, self.columns), values.dtype)
+        dense, indexed = self.dense * values[None], self.value * values[None]
+        sums = sums.at[group, : len(dense)].add(dense.T, **_IF_IN_RANGE)
+        return self.turned(sums.at[group[None], self.index].add(indexed, **_IF_IN_RANGE))
+
+    def turned(self, sums: Array) -> Array:
+        """Sums for the stored columns, on the last axis, as those for the coordinates."""
+        narrow, others = jnp.split(sums, [len(self.transform)], -1)
+        return jnp.concatenate([matmul(narrow, self.transform), others], -1)
 
     def padded(self) -> "Design":
         """With the last row repeated up to the `padded_length`."""
@@ -132,13 +147,15 @@ class Penalty(NamedTuple):
 
     def each(self, theta: Array) -> Array:
         """K_j theta for each j."""
-        (row, column, value, owner), means = self.links, self.means.weights
+        row, column, value, owner = self.links
+        means = self.means.weights
         linked = (self.diagonals * theta[None]).at[owner, row].add(value * theta[column])
         return linked.at[self.means.owner].add(matmul(means, theta)[:, None] * means)
 
     def times(self, lambdas: Array, theta: Array) -> Array:
         """S theta."""
-        (row, column, value, owner), means = self.links, self.means.weights
+        row, column, value, owner = self.links
+        means = self.means.weights
         total = matmul(lambdas, self.diagonals) * theta
         total += matmul(lambdas[self.means.owner] * matmul(means, theta), means)
         return total.at[row].add(lambdas[owner] * value * theta[column])

@@ -113,9 +113,8 @@ def smoothing_score(
     checks.one_of("loss", loss, LOSSES)
     if loss == "quantile":
         checks.positive("smoothing", 0 if smoothing is None else smoothing)
-    request = read_task(
-        loss, terms, y, tau, checks.positive("lambdas", lambdas), smoothing, weights
-    )
+    lambdas = checks.positive("lambdas", lambdas)
+    request = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
     task, kind = request.task, LOSSES[loss]
     xp = task.precision.xp
     member = Member(task.tau, task.lambdas, 0 * task.tau if task.width is None else task.width)

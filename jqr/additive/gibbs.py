@@ -76,7 +76,8 @@ class Gibbs:
             raise ValueError("Gibbs samples its smoothing, so it takes no lambdas or smoothing.")
         prior = None
         if self.prior is not None:
-            (a, b), unit = self.prior, task.y_scale.unit
+            a, b = self.prior
+            unit = task.y_scale.unit
             prior = tuple(map(task.precision.cast, (a, b / unit, b / unit**2)))
         return each(_prepare, (task.problem, prior), task.tau, plain=self.posterior == "plain")
 

@@ -1,5 +1,6 @@
 """Z' diag(weight) Z, summed over pairs of a row's entries, so that zeros cost nothing."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -25,12 +26,14 @@ class Sums(NamedTuple):
 
     @staticmethod
     def empty(design: Design) -> "Sums":
-        _, grouped, core, groups = design.shape
-        stored, narrow = design.transform.shape
-        size, tail = stored + core - narrow, groups * grouped
-        shapes = (size + tail, len(design.dense)), (size, size), (tail, size)
-        zeros = (jnp.zeros(s, design.value.dtype) for s in (*shapes, (groups, grouped, grouped)))
-        return Sums(*zeros)
+        _, grouped, _, groups = design.shape
+        size, zeros = design.columns - groups * grouped, partial(jnp.zeros_like, design.value)
+        return Sums(
+            dense=zeros(shape=(design.columns, len(design.dense))),
+            half=zeros(shape=(size, size)),
+            cross=zeros(shape=(groups * grouped, size)),
+            groups=zeros(shape=(groups, grouped, grouped)),
+        )
 
     def added(self, design: Design, weight: Array) -> "Sums":
         entries, grouped, _, _ = design.shape
@@ -63,15 +66,11 @@ class Sums(NamedTuple):
         """In the coordinates."""
         transform, dense, size = design.transform, len(design.dense), len(self.half)
         stored, narrow = transform.shape
-
-        def turned(matrix: Array) -> Array:
-            return jnp.hstack([matmul(matrix[:, :stored], transform), matrix[:, stored:]])
-
         half = self.half.at[:, :dense].set(self.dense[:size].at[:dense].multiply(0.5))
         full = half + half.T
-        side = turned(matmul(transform.T, full[:stored]))
+        side = design.turned(matmul(transform.T, full[:stored]))
         core = jnp.vstack([side, jnp.hstack([side[:, narrow:].T, full[stored:, stored:]])])
-        cross = turned(self.cross.at[:, :dense].set(self.dense[size:]))
+        cross = design.turned(self.cross.at[:, :dense].set(self.dense[size:]))
         return Blocks(core, cross.reshape(*self.groups.shape[:2], len(core)), self.groups)
 
 

@@ -141,7 +141,5 @@ def solve(program: Program, theta: Array, steps: int, tolerance: Array | float) 
 
     start = _State(_start(program, theta), jnp.array(False), jnp.array(True), jnp.int32(0))
     end = lax.while_loop(lambda now: ~now.solved & now.sound & (now.steps < steps), advance, start)
-    point = end.point
-    return Vertex(
-        point.theta, program.tau - point.head, point.stiffness(program.distance), end.solved
-    )
+    multipliers, stiffness = program.tau - end.point.head, end.point.stiffness(program.distance)
+    return Vertex(end.point.theta, multipliers, stiffness, end.solved)

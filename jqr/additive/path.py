@@ -73,9 +73,8 @@ class Path:
         total = np.where(falls.sum(-1) > 0, falls.sum(-1), 1)
         names = self.learners if parts else self.fit.task.structure.names
         owner = np.arange(len(names)) if parts else self._owners()
-        return {
-            name: (falls * (owner[chosen] == at)).sum(-1) / total for at, name in enumerate(names)
-        }
+        shares, owner = falls / total[..., None], owner[chosen]
+        return {name: (shares * (owner == at)).sum(-1) for at, name in enumerate(names)}
 
     def _owners(self) -> np.ndarray:
         return learners.plan(self.fit.task.structure, self.method.splits(self.fit.task))[0].term
@@ -87,9 +86,8 @@ class Path:
         """The fit after this many steps, which may be more than were taken."""
         check_steps(step)
         task = self.fit.task
-        return self.fit.with_solution(
-            rerun(task, *self.method.booster(task), self._record.df, step)
-        )
+        booster, style = self.method.booster(task)
+        return self.fit.with_solution(rerun(task, booster, style, self._record.df, step))
 
     def stability(self, *, errors: float = 1.0, threshold: float = 0.9) -> Stability:
         """Stability selection on complementary halves of the rows (Meinshausen and Buhlmann).
@@ -97,29 +95,23 @@ class Path:
         Each half is boosted until it has used as many terms as keeps the expected number of false
         selections within `errors`. A term is selected if a share `threshold` of the halves used it.
         """
-        checks.require(
-            "threshold", threshold, lambda t: (t > 0.5) & (t <= 1), "above 0.5 and at most 1"
-        )
+        rule = "above 0.5 and at most 1"
+        checks.require("threshold", threshold, lambda share: (share > 0.5) & (share <= 1), rule)
         task, names, owners = self.fit.task, self.fit.task.structure.names, self._owners()
         room = (2 * threshold - 1) * len(set(owners))
         most = int(np.sqrt(checks.positive("errors", errors) * room))
         if not most:
             raise ValueError(f"With so few terms, errors must be at least {1 / room:.3g}.")
         rank = np.asarray(ranks(task))
-        sides = (
-            rank % 2 == np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))[rank // 2].T
-        )
-        steps = np.full(len(task.tau), _STEPS, np.int32)
-        _, used = self.method.resample(
-            task, self.method.first_df(task), steps, np.vstack([sides, ~sides]), most
-        )
+        tosses = np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))
+        sides = rank % 2 == tosses[rank // 2].T  # Neighbours in y always go to different halves.
+        df, steps = self.method.first_df(task), np.full(len(task.tau), _STEPS, np.int32)
+        _, used = self.method.resample(task, df, steps, np.vstack([sides, ~sides]), most)
         shares = self.fit.batched(np.mean(used, 1))
-        frequency = {
-            name: shares[..., owners == at].max(-1, initial=0) for at, name in enumerate(names)
-        }
-        return Stability(
-            frequency, {name: f >= threshold for name, f in frequency.items()}, most**2 / room
-        )
+        by_term = [shares[..., owners == at].max(-1, initial=0) for at in range(len(names))]
+        frequency = dict(zip(names, by_term, strict=True))
+        selected = {name: share >= threshold for name, share in frequency.items()}
+        return Stability(frequency, selected, most**2 / room)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each level's risk against the step, held out where it was cross-validated."""

@@ -42,11 +42,10 @@ def mixing(draws: AnyArray) -> tuple[np.ndarray, np.ndarray]:
     rhat, ess = np.full((2, *moves.shape), np.nan)
     if moves.any():
         chains = draws[moves]
-        halves = chains[..., : chains.shape[-1] // 2 * 2].reshape(
-            len(chains), 2 * chains.shape[1], -1
-        )
-        rhat[moves] = array_stats.rhat(halves if chains.shape[1] == 1 else chains)
         ess[moves] = array_stats.ess(chains)
+        if chains.shape[1] == 1:  # Its halves stand in for two.
+            chains = chains[..., : chains.shape[-1] // 2 * 2].reshape(len(chains), 2, -1)
+        rhat[moves] = array_stats.rhat(chains)
     return rhat, ess
 
 
@@ -55,9 +54,8 @@ def diagnose(task: Task, state: Draw) -> None:
     for name, draws in _named(task, state).items():
         rhat, ess = mixing(draws[..., :: 1 + draws.shape[-1] // _WATCHED])
         if (rhat > _MOST_RHAT).any() or (ess < _LEAST_ESS).any():
-            poor.append(
-                f"{name} (R-hat {np.nanmax(rhat):.2f}, effective size {np.nanmin(ess):.0f})"
-            )
+            worst = f"R-hat {np.nanmax(rhat):.2f}, effective size {np.nanmin(ess):.0f}"
+            poor.append(f"{name} ({worst})")
     if poor:
         checks.warn(f"The chains mixed poorly in {', '.join(poor)}. Ask for more draws and warmup.")
 
@@ -101,14 +99,11 @@ class Draws(Mapping[str, AnyArray]):
         """An ArviZ DataTree, whose variables run over chain, draw, tau and coefficient."""
         from arviz_base import from_dict
 
-        tau = np.ravel(self._fit.tau)
-        posterior = {
-            name.replace("/", "\u2215"): np.moveaxis(
-                np.reshape(draws, (len(tau), *draws.shape[-3:])), 0, 2
-            )
-            for name, draws in self.items()
-            if draws.size
-        }
+        tau, posterior = np.ravel(self._fit.tau), {}
+        for name, draws in self.items():
+            if draws.size:  # In a tree a slash would start a branch, so its likeness stands in.
+                by_level = np.reshape(draws, (len(tau), *draws.shape[-3:]))
+                posterior[name.replace("/", "\N{DIVISION SLASH}")] = np.moveaxis(by_level, 0, 2)
         dims = {name: ["tau", f"{name} coefficient"] for name in posterior}
         return from_dict({"posterior": posterior}, coords={"tau": tau}, dims=dims)
 

@@ -92,9 +92,8 @@ def cross_validate(
     """
     tau, df = member
     weight, zero = booster.problem.weight, jnp.int32(0)
-    training = jnp.where(
-        fold[None] == jnp.arange(folds, dtype=fold.dtype)[:, None], 0, weight[None]
-    )
+    held = fold[None] == jnp.arange(folds, dtype=fold.dtype)[:, None]
+    training = jnp.where(held, 0, weight[None])
 
     def held_out(states: State) -> Array:
         residual = states.residual[fold, jnp.arange(len(fold))]

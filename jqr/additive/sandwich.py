@@ -17,19 +17,19 @@ from jqr.losses import Loss, Squared
 
 # Averaging over a posterior smooths the loss too: by this share of the best width, in simulations.
 _AVERAGING = 0.65
-_CLUSTERS = 64  # At a time.
+_SUMS = 2**18  # Of clusters times columns, at a time.
 _LEAST_ROOM = 0.01  # A row whose leverage is nearer than this to 1 is fitted exactly.
 
 
 def _clustered(problem: Problem, factor: Factor, score: Array, cluster: Array) -> Blocks:
     design, count = problem.design, cluster.max() + 1
+    size = min(max(_SUMS // design.columns, 64), len(cluster))
 
     def add(step: Array, total: Blocks) -> Blocks:
-        own = step * _CLUSTERS + jnp.arange(_CLUSTERS, dtype=cluster.dtype)
-        sums = lax.map(lambda one: design.collect(jnp.where(cluster == one, score, 0)), own)
+        sums = design.collect_by(score, cluster - step * size, size)
         return total.plus(Blocks.outer(design.shape, factor.backward(factor.forward(sums.T))))
 
-    return lax.fori_loop(0, -(-count // _CLUSTERS), add, Blocks.zeros(design.shape, score))
+    return lax.fori_loop(0, -(-count // size), add, Blocks.zeros(design.shape, score))
 
 
 @partial(jax.jit, static_argnames=("loss", "averaged"))

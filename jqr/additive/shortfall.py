@@ -15,6 +15,23 @@ if TYPE_CHECKING:
 
 _ROUNDS = 3
 _NEAR_HALF = 0.15
+_TINY = 1e-300  # Keeps 0/0 out of a fit without residuals.
+
+
+def _refit(fit: "AdditiveFit", tau: np.ndarray) -> "AdditiveFit":
+    """The same terms at other levels, with their own lambdas."""
+    levels = fit.task.precision.cast(tau)
+    lambdas = None if fit.task.problem.penalty.diagonals.size else np.zeros((len(tau), 0))
+    task = replace(fit.task, tau=levels, lambdas=lambdas)
+    request = replace(fit.request, task=task, tau=levels, sound=levels > 0, batch=tau.shape)
+    return replace(fit, request=request).with_solution(Penalized().solve(task))
+
+
+def _level_of(residual: np.ndarray, alpha: float, weight: np.ndarray) -> float:
+    """The level whose expectile of the residuals is their alpha-quantile."""
+    beyond = residual - np.quantile(residual, alpha, weights=weight, method="inverted_cdf")
+    level = weight @ np.maximum(-beyond, 0) / (weight @ abs(beyond) + _TINY)
+    return np.clip(level, 1e-6, 1 - 1e-6)
 
 
 def shortfall(fit: "AdditiveFit", alpha: Any, new: Sequence[Any] | None) -> AnyArray:
@@ -24,44 +41,23 @@ def shortfall(fit: "AdditiveFit", alpha: Any, new: Sequence[Any] | None) -> AnyA
     the shape of mu - e comes from a level further out, and its size from the residuals.
     """
     if fit.task.loss != "expectile" or is_traced(fit, alpha):
-        raise ValueError(
-            'Expected shortfall needs a fit with loss="expectile", outside any JAX transform.'
-        )
-    alpha = np.asarray(
-        checks.require("alpha", alpha, lambda a: (a > 0) & (a < 1), "strictly between 0 and 1")
-    )
-    task, shares = fit.task, alpha.ravel()
-    y, weight = task.response()
-    used = weight > 0
+        raise ValueError('Expected shortfall needs loss="expectile", outside any JAX transform.')
+    alpha = checks.require("alpha", alpha, lambda a: (a > 0) & (a < 1), "strictly between 0 and 1")
+    shares = np.asarray(alpha).ravel()
+    y, weight = fit.task.response()
+    used, weight = weight > 0, weight[weight > 0]
 
     def at(tau: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residuals, and the expectiles at the rows asked for."""
-        levels = task.precision.cast(tau)
-        other = replace(
-            task,
-            tau=levels,
-            lambdas=None if task.problem.penalty.diagonals.size else np.zeros((len(tau), 0)),
-        )
-        request = replace(fit.request, task=other, tau=levels, sound=levels > 0, batch=tau.shape)
-        found = replace(fit, request=request).with_solution(Penalized().solve(other))
-        return (y - np.asarray(found.fitted))[:, used], np.asarray(
-            found.predict(new, rearrange=False)
-        )
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        return np.average(values, axis=1, weights=weight[used])[:, None]
+        found = _refit(fit, tau)
+        residual = y - np.asarray(found.fitted)
+        return residual[:, used], np.asarray(found.predict(new, rearrange=False))
 
     centred, mu = at(np.array([0.5]))
     residual = np.repeat(centred, len(shares), 0)
-    for _ in range(_ROUNDS):  # The level whose expectile of the residuals is their quantile.
-        pairs = zip(residual, shares, strict=True)
-        beyond = residual - [
-            [np.quantile(r, a, weights=weight[used], method="inverted_cdf")] for r, a in pairs
-        ]
-        tau = np.clip(mean(np.maximum(-beyond, 0)) / (mean(abs(beyond)) + 1e-300), 1e-6, 1 - 1e-6)[
-            :, 0
-        ]
+    for _ in range(_ROUNDS):
+        tau = np.array([_level_of(*pair, weight) for pair in zip(residual, shares, strict=True)])
         residual, e = at(tau)
     further, outer = at(np.where(abs(tau - 0.5) < _NEAR_HALF, 0.5 - _NEAR_HALF, tau))
-    size = mean(np.maximum(-residual, 0)) / (mean(further - centred) + 1e-300)
-    return (e - size * (mu - outer) / shares[:, None]).reshape(*alpha.shape, -1)
+    size = np.maximum(-residual, 0) @ weight / ((further - centred) @ weight + _TINY)
+    return (e - (size / shares)[:, None] * (mu - outer)).reshape(*alpha.shape, e.shape[-1])

@@ -67,7 +67,5 @@ class Snapshot(NamedTuple):
 
 def _check_indices(index: AnyArray | None, size: int) -> None:
     """Compiled code trusts its indices, so a file's must be checked. SciPy checks a map's."""
-    if index is not None and not (
-        index.dtype.kind == "i" and ((index >= 0) & (index < size)).all()
-    ):
+    if index is not None and (index.dtype.kind != "i" or index.min() < 0 or index.max() >= size):
         raise ValueError("an index is out of range")

@@ -159,7 +159,8 @@ def _read_within(sample: Sample, within: Any) -> AnyArray:
     if limits.shape != (2,):
         raise ValueError("within must be a pair (low, high) of values of x.")
     if not is_traced(limits, sample):
-        x, (low, high) = np.asarray(sample.x)[np.asarray(sample.weight) > 0], np.asarray(limits)
+        x = np.asarray(sample.x)[np.asarray(sample.weight) > 0]
+        low, high = np.asarray(limits)
         if not ((low <= x) & (x <= high)).any():
             raise ValueError("within holds no row. Pass (low, high) in the units of x, low first.")
     return constant(limits)

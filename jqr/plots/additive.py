@@ -18,7 +18,7 @@ from jqr.terms.linear import Linear
 from jqr.terms.mrf import Field
 from jqr.terms.variables import canonical
 
-MOST_PANELS = 48
+_MOST_PANELS = 48
 _MOST_TICKS = 25
 _DASHES = ("-", "--", ":", "-.")
 
@@ -30,20 +30,14 @@ class _Panel:
         self.term, self.tau = model.fit.terms[place], np.ravel(model.tau)
         self.polygons = polygons if isinstance(self.term, Field) else None
         parts = model.parsed.terms[place]
-        self.names = [
-            style.plain(part) for part in (parts[0].arguments()[0] if parts[0].function else parts)
-        ]
-        self.numeric = (
-            0
-            if isinstance(self.term, Linear)
-            else sum(a.dtype != object for a in self.term.grid()[1])
-        )
-        self.sheets = (
-            self.numeric == 2 or self.polygons is not None
-        )  # Each level needs its own axes.
-        self.grid, values, half = model.fit.effect(
-            place, coverage=None if self.sheets else coverage, cluster=model.cluster
-        )
+        covariates = parts[0].arguments()[0] if parts[0].function else parts
+        self.names = list(map(style.plain, covariates))
+        axes = [] if isinstance(self.term, Linear) else self.term.grid()[1]
+        self.numeric = sum(axis.dtype != object for axis in axes)
+        # A shaded sheet shows one level, so each needs its own axes.
+        self.sheets = self.numeric == 2 or self.polygons is not None
+        coverage = None if self.sheets else coverage
+        self.grid, values, half = model.fit.effect(place, coverage=coverage, cluster=model.cluster)
         self.values = values.reshape(len(self.tau), -1)
         self.half = None if half is None else half.reshape(self.values.shape)
 
@@ -57,60 +51,41 @@ class _Panel:
             ax.set_title(f"{style.plain(self.term.name)}, τ = {self.tau[level]:g}")
             return
         ax.axhline(0, color="0.8", linewidth=0.8)
-        for rank, (member, colour) in enumerate(
-            zip(np.argsort(self.tau), style.colours(len(self.tau)), strict=True)
-        ):
-            (self._curves if self.numeric else self._points)(ax, member, rank, colour)
-        ax.set(
-            title=style.plain(self.term.name),
-            ylabel="slope" if isinstance(self.term, Linear) else "effect",
-        )
+        for rank, (member, colour) in enumerate(style.by_level(self.tau)):
+            if self.numeric:
+                self._curves(ax, member, colour)
+            else:
+                self._points(ax, member, colour, (rank + 0.5) / len(self.tau) - 0.5)
+        kind = "slope" if isinstance(self.term, Linear) else "effect"
+        ax.set(title=style.plain(self.term.name), ylabel=kind)
         style.legend(ax)
 
-    def _curves(self, ax: Axes, member: int, rank: int, colour: Any) -> None:
+    def _curves(self, ax: Axes, member: int, colour: Any) -> None:
         labels = np.array(labels_of(self.grid))
         kinds = list(dict.fromkeys(labels))
         for at, label in enumerate(kinds):
-            own, name = (
-                labels == label,
-                f"τ = {self.tau[member]:g}" + f", {style.plain(label)}" * bool(label),
-            )
+            own = labels == label
+            name = f"τ = {self.tau[member]:g}" + f", {style.plain(label)}" * bool(label)
             shade = style.colours(len(kinds))[at] if len(self.tau) == 1 else colour
             x, y = self.grid[0][own], self.values[member, own]
             ax.plot(x, y, _DASHES[at % len(_DASHES)], color=shade, label=name)
             if self.half is not None:
-                ax.fill_between(
-                    x,
-                    y - self.half[member, own],
-                    y + self.half[member, own],
-                    color=shade,
-                    alpha=0.18,
-                    linewidth=0,
-                )
+                style.band(ax, x, y - self.half[member, own], y + self.half[member, own], shade)
         ax.set_xlabel(self.names[0])
 
-    def _points(self, ax: Axes, member: int, rank: int, colour: Any) -> None:
-        labels = labels_of(self.grid)
-        few = len(labels) <= _MOST_TICKS
-        order = np.arange(len(labels)) if few else np.argsort(self.values.mean(0))
-        x = np.arange(len(labels)) + 0.5 * ((rank + 0.5) / len(self.tau) - 0.5)
-        half = self.half[member] if few and self.half is not None else None
-        ax.errorbar(
-            x,
-            self.values[member, order],
-            half,
-            fmt="o",
-            markersize=5 if few else 2,
-            color=colour,
-            label=f"τ = {self.tau[member]:g}",
-        )
-        if few:
-            ax.set_xticks(
-                range(len(labels)), list(map(style.plain, labels)), rotation=90 * (len(labels) > 6)
-            )
-            ax.set_xlim(-0.7, len(labels) - 0.3)
-        else:
+    def _points(self, ax: Axes, member: int, colour: Any, aside: float) -> None:
+        labels = list(map(style.plain, labels_of(self.grid)))
+        places, values = np.arange(len(labels)), self.values[member]
+        marks = {"fmt": "o", "color": colour, "label": f"τ = {self.tau[member]:g}"}
+        if len(labels) > _MOST_TICKS:
+            order = np.argsort(self.values.mean(0))
+            ax.errorbar(places + aside / 2, values[order], markersize=2, **marks)
             ax.set_xlabel(f"{self.names[0]}, in order of effect")
+            return
+        half = None if self.half is None else self.half[member]
+        ax.errorbar(places + aside / 2, values, half, markersize=5, **marks)
+        ax.set_xticks(places, labels, rotation=90 * (len(labels) > 6))
+        ax.set_xlim(-0.7, len(labels) - 0.3)
 
     def _norm(self) -> CenteredNorm:
         return CenteredNorm(0, abs(self.values).max() or 1)
@@ -128,14 +103,8 @@ class _Panel:
             rings = [shape] if np.ndim(shape[0]) == 1 else list(shape)
             outlines += rings
             shades += [effects.get(canonical(region), np.nan)] * len(rings)
-        regions = PolyCollection(
-            outlines,
-            array=shades,
-            cmap=style.DIVERGING,
-            norm=self._norm(),
-            edgecolors="0.4",
-            linewidths=0.2,
-        )
+        regions = PolyCollection(outlines, edgecolors="0.4", linewidths=0.2)
+        regions.set(array=shades, cmap=style.DIVERGING, norm=self._norm())
         ax.add_collection(regions)
         ax.set(aspect="equal")
         ax.autoscale()
@@ -144,11 +113,10 @@ class _Panel:
 
 
 def draw_all(figure: Figure, model: Model, coverage: float | None, polygons: Any) -> Figure:
-    if not 0 < len(model.terms) <= MOST_PANELS:
-        raise ValueError(
-            f"A figure shows 1 to {MOST_PANELS} terms, and the model has {len(model.terms)}."
-        )
-    panels = [_Panel(model, place, coverage, polygons) for place in range(len(model.terms))]
+    count = len(model.terms)
+    if not 0 < count <= _MOST_PANELS:
+        raise ValueError(f"A figure shows 1 to {_MOST_PANELS} terms, and the model has {count}.")
+    panels = [_Panel(model, place, coverage, polygons) for place in range(count)]
     views = [
         (panel, level) for panel in panels for level in range(len(panel.tau) if panel.sheets else 1)
     ]

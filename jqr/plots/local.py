@@ -36,7 +36,7 @@ def plot_fit(fit: LocalFit, ax: Axes | None, coverage: float | None) -> Axes:
         ax.plot(points, curves[member], color=colour, linewidth=1.6, label=label)
         if limits is not None:
             lower, upper = np.reshape(limits, (2, *curves.shape))[:, member]
-            ax.fill_between(points, lower, upper, color=colour, alpha=0.2, linewidth=0)
+            style.band(ax, points, lower, upper, colour)
     ax.set(xlabel="x", ylabel="y")
     style.legend(ax)
     return ax
@@ -47,7 +47,7 @@ def plot_selection(selection: Selection, ax: Axes | None) -> Axes:
     grid = np.asarray(selection.bandwidths)[order]
     scores = np.reshape(selection.scores, (-1, len(grid)))[:, order]
     tau, best = np.ravel(selection.tau), np.ravel(selection.bandwidth)
-    for member, colour in zip(np.argsort(tau), style.colours(len(tau)), strict=True):
+    for member, colour in style.by_level(tau):
         finite = np.where(np.isfinite(scores[member]), scores[member], np.nan)
         ax.plot(grid, finite, color=colour, label=f"τ = {tau[member]:g}")
         ax.plot(best[member], np.interp(best[member], grid, finite), "o", color=colour)

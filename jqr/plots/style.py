@@ -1,6 +1,7 @@
 """What all figures share."""
 
 import math
+from collections.abc import Iterator
 
 import matplotlib
 import numpy as np
@@ -23,6 +24,15 @@ def axes(ax: Axes | None) -> Axes:
 def colours(count: int) -> np.ndarray:
     """An ordered palette that survives colour blindness and greyscale."""
     return matplotlib.colormaps["viridis"](np.linspace(0, 0.85, count) if count > 1 else [0.25])
+
+
+def by_level(tau: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each member and its colour, from the lowest level up."""
+    return zip(np.argsort(tau), colours(len(tau)), strict=True)
+
+
+def band(ax: Axes, x: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: np.ndarray) -> None:
+    ax.fill_between(x, lower, upper, color=colour, alpha=0.18, linewidth=0)
 
 
 def plain(text: object) -> str:

@@ -157,9 +157,8 @@ def _of_frame(data: Any) -> Sheet:
         series = frame.get_column(names[place])
         values = series.to_numpy()  # Times with a zone come in UTC.
         if values.dtype.kind == "f" and series.dtype.is_integer():
-            return np.array(
-                series.to_list(), object
-            )  # Some are missing; floats would round others.
+            # Some are missing, and as floats the long ones would be rounded.
+            return np.array(series.to_list(), object)
         return values
 
     def categories(place: int) -> Sequence[Any] | None:

@@ -49,9 +49,7 @@ def custom(design: Any, penalty: Any, *, name: str = "custom") -> Term:
     size = columns.values.shape[1]
     penalty = checks.require("penalty", _dense(penalty), np.isfinite, "finite")
     if is_traced(penalty) or penalty.shape != (size, size):
-        raise ValueError(
-            f"penalty must be a concrete {size} by {size} matrix, to match the design."
-        )
+        raise ValueError(f"penalty must be a concrete {size} by {size} matrix for this design.")
     values, vectors = np.linalg.eigh(np.asarray(penalty, np.float64))
     rounding = size * np.finfo(np.result_type(penalty.dtype, np.float32)).eps * abs(values).max()
     if values[0] < -rounding or abs(penalty - penalty.T).max() > rounding or not values[-1]:

@@ -167,9 +167,7 @@ class Labels:
         """`levels` lists the labels in order, or is their number if they are 0, 1, 2 and so on."""
         if levels is None:
             if is_traced(values):
-                raise ValueError(
-                    f"{name} is traced, so pass its labels, or their number, as levels=."
-                )
+                raise ValueError(f"{name} is traced, so pass its labels or their count as levels=.")
             labels = in_order(distinct(name, values)[0])
         else:
             levels = range(levels) if isinstance(levels, int | np.integer) else levels

@@ -70,10 +70,8 @@ def test_the_defaults_give_a_true_fifth_centile(shared, unit):
 
 @pytest.mark.parametrize("loss", ["quantile", "expectile"])
 def test_cross_validation_with_every_kind_of_term(loss):
-    formula, options = (
-        "y ~ s(x) + u + mrf(region) + re(cluster)",
-        {"loss": loss, "neighbours": {"region": [(a, a + 1) for a in range(11)]}},
-    )
+    formula = "y ~ s(x) + u + mrf(region) + re(cluster)"
+    options = {"loss": loss, "neighbours": {"region": [(a, a + 1) for a in range(11)]}}
     model = jqr.fit(formula, DATA, [0.2, 0.7], method=jqr.Boosting(), **options)
     np.testing.assert_array_equal(np.nanargmin(model.path.held_out, 1), model.path.steps)
     assert (model.score() < 0.6 * model.at_step(0).score()).all()

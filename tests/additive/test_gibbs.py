@@ -139,9 +139,7 @@ def test_bayesx_is_reproduced(shared):
             assert abs(distance).max() < 5 and np.mean(distance**2) < (
                 1.5 if distance.size > 1 else 12
             )
-        known, deviation = (
-            expected["predictor_first_200"],
-            (fit.interval()[1] - fit.predict())[level, :200] / 1.96,
-        )
+        known = expected["predictor_first_200"]
+        deviation = (fit.interval()[1] - fit.predict())[level, :200] / 1.96
         np.testing.assert_allclose(np.median(deviation / known["sd"]), 1, atol=0.07)
         assert np.mean(((fit.fitted[level, :200] - known["mean"]) / known["sd"]) ** 2) < 0.03

@@ -12,19 +12,14 @@ from jqr import terms
 from jqr.additive.factor import factorise
 from jqr.additive.gram import gram
 from jqr.additive.task import read_task
+from jqr.simulate import grid_edges
 
 # Grids of these shapes, in shuffled order. The third has no rows, and the last is an island.
 PARTS = [(40, 14), (12, 15), (6, 7), (2, 3), (1, 1)]
 RNG = np.random.default_rng(0)
 SIZES = [height * width for height, width in PARTS]
 GRIDS = np.split(RNG.permutation(sum(SIZES)), np.cumsum(SIZES)[:-1])
-EDGES = np.concatenate(
-    [
-        np.stack([first.ravel(), second.ravel()], 1)
-        for grid in map(np.reshape, GRIDS, PARTS)
-        for first, second in [(grid[1:], grid[:-1]), (grid[:, 1:], grid[:, :-1])]
-    ]
-)
+EDGES = np.vstack([grid[grid_edges(*shape)] for grid, shape in zip(GRIDS, PARTS, strict=True)])
 REGION = RNG.choice(np.concatenate(GRIDS[:2] + GRIDS[3:]), 1500)
 X = RNG.uniform(size=1500)
 Y = np.sin(6 * X) + np.isin(REGION, GRIDS[1]) + RNG.normal(size=1500)

@@ -30,7 +30,8 @@ def test_the_certificate_proves_the_fit_optimal(seed, tau, kind, power):
     data, lambdas = table(seed=seed), 10**power * np.array([0.5, 2, 1, 3])
     y, weights = RESPONSES[kind](data["y"]), 1 + data["x"]
     fit = jqr.additive_quantile(mixed(data), y, tau, lambdas=lambdas, weights=weights)
-    (design, penalty), (multipliers, gap) = dense(data, lambdas), fit.certificate
+    design, penalty = dense(data, lambdas)
+    multipliers, gap = fit.certificate
     assert fit.converged and gap < 1e-9 and (abs(multipliers - tau + 0.5) <= 0.5 + 1e-12).all()
     np.testing.assert_allclose(
         design.T @ (weights * multipliers), 2 * penalty @ fit.coefficients, atol=1e-6
@@ -43,12 +44,10 @@ def test_the_certificate_proves_the_fit_optimal(seed, tau, kind, power):
 
 
 def test_a_general_optimiser_does_no_better():
-    x, y, design, penalty = (
-        DATA["x"][:40],
-        DATA["y"][:40],
-        bsplines(DATA["x"][:40], 6),
-        roughness(6),
-    )
+    x = DATA["x"][:40]
+    y = DATA["y"][:40]
+    design = bsplines(DATA["x"][:40], 6)
+    penalty = roughness(6)
     fit = jqr.additive_quantile([terms.pspline(x, k=6)], y, 0.3, lambdas=0.1)
     found = optimize.minimize(
         lambda v: 0.1 * v[:6] @ penalty @ v[:6] + v[6:].sum(),

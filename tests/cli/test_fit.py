@@ -102,3 +102,16 @@ def test_a_mistake_is_one_line_and_spares_the_output(words, message, capsys):
     assert run([*words.split(), "--output", "old.csv"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and Path("old.csv").read_text() == "kept"
+
+
+def test_a_plot_that_fails_spares_the_other_files(monkeypatch):
+    def fail(*_):
+        raise OSError("The disk is full.")
+
+    words = ["smooth", "clean.csv", "--x", "u", "--y", "y", "--bandwidth", "2"]
+    assert run([*words, "--save", "m"]) == 0
+    Path("old").write_text("kept")
+    monkeypatch.setattr("jqr.cli.common.draw", fail)
+    assert run([*words, "--save", "old", "--plot", "a.png"]) == 2
+    assert run(["predict", "m", "clean.csv", "--x", "u", "--output", "old", "--plot", "a.png"]) == 2
+    assert Path("old").read_text() == "kept"

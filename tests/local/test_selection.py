@@ -147,7 +147,8 @@ def test_intervals_cover(loss):
     truth = np.array([getattr(model, loss)(at, tau) for tau in TAU])
     for seed in range(40):
         fit = getattr(jqr, f"local_{loss}")(*model.sample(seed), TAU, at=at)
-        (lower, upper), (lowest, highest) = fit.interval(), fit.interval(simultaneous=True)
+        lower, upper = fit.interval()
+        lowest, highest = fit.interval(simultaneous=True)
         assert (np.diff([lowest, lower, fit.predict(), upper, highest], axis=0) > 0).all()
         pointwise.append((lower <= truth) & (truth <= upper))
         whole.append(((lowest <= truth) & (truth <= highest)).all(1))

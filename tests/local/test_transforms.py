@@ -99,6 +99,17 @@ def test_float32_is_kept_and_certified_in_a_large_sample():
     assert np.quantile(abs(np.asarray(fit.fitted) - expected.fitted), 0.9) < 1e-5
 
 
+def test_float32_walks_through_windows_whose_rounding_outweighs_a_row():
+    x, y = jqr.simulate.abberger(1, 100_000, stretch=True).sample(0)
+    fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), 0.75, 25_000, at=x[::4])
+    assert fit.converged.all()
+    for point in range(0, 25_000, 2500):
+        dx = x - x[4 * point]
+        below = y < fit.fitted[point] + fit.slope[point] * dx
+        weight = np.maximum(1 - (dx / 25_000) ** 2, 0)
+        assert np.average(below, weights=weight) == pytest.approx(0.75, abs=2e-4)
+
+
 def test_numpy_data_keep_their_digits_beside_traced_arguments():
     x = 1.7e9 + 1000 * X
     expected = jqr.local_quantile(x, Y, 0.4, 200).fitted

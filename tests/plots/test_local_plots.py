@@ -7,10 +7,8 @@ import jqr
 
 def test_plots_show_the_results_on_the_given_axes():
     x, y = wavy(100)
-    fit, selection = (
-        jqr.local_quantile(x, y, [0.8, 0.2], 0.2),
-        jqr.select_bandwidth(x, y, 0.5, criterion="aicc"),
-    )
+    fit = jqr.local_quantile(x, y, [0.8, 0.2], 0.2)
+    selection = jqr.select_bandwidth(x, y, 0.5, criterion="aicc")
     left, right = Figure().subplots(1, 2)
     assert fit.plot(left) is left and selection.plot(right) is right
     drawn = [line.get_ydata() for line in left.lines]

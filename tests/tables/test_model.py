@@ -66,10 +66,8 @@ def test_missing_values_are_dropped_once_and_rows_stay_aligned():
     ],
 )
 def test_parametric_terms_are_least_squares(formula, columns):
-    design, model = (
-        np.column_stack([np.ones(300), *columns]),
-        jqr.fit(formula, DATA, loss="expectile"),
-    )
+    design = np.column_stack([np.ones(300), *columns])
+    model = jqr.fit(formula, DATA, loss="expectile")
     np.testing.assert_allclose(
         model.predict(DATA), design @ np.linalg.lstsq(design, DATA.y)[0], atol=1e-9
     )
@@ -166,3 +164,23 @@ def test_ties_do_not_depend_on_the_order_of_rows():
     data = pd.DataFrame({"g": list("aaaabbbb"), "y": [1, 2, 3, 4, 10, 20, 30, 40]})
     found = [jqr.fit("y ~ g", data.sample(frac=1, random_state=k)).coefficients for k in range(4)]
     np.testing.assert_allclose(found, [found[0]] * 4, atol=1e-5)
+
+
+def test_no_rows_and_many_rows_are_predicted(model):
+    assert model.predict(DATA[:0]).shape == model.interval(DATA[:0])[0].shape == (2, 0)
+    rows = np.arange(20_000) % 300
+    np.testing.assert_allclose(model.predict(DATA.iloc[rows]), model.predict()[:, rows], atol=1e-12)
+
+
+def test_levels_that_never_met_in_the_fit_warn():
+    unseen = (DATA.g == "c") & DATA.h
+    model = fit("y ~ g * h", weights=1.0 * ~unseen)
+    model.predict(DATA[~unseen])
+    with pytest.warns(jqr.FitWarning, match=f"g:h that are in {unseen.sum()} rows"):
+        model.predict(DATA)
+
+
+def test_a_design_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("jqr.additive.assembly.MAX_ENTRIES", 1499)
+    with pytest.raises(ValueError, match="1,500 entries"):
+        fit("y ~ s(x) + u")
