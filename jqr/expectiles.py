@@ -36,7 +36,7 @@ def expectile(
     if not is_traced(y, weights):
         missing = max(np.count_nonzero(np.isnan(v)) for v in (y, weights) if v is not None)
         if missing:
-            checks.warn(f"Dropped {checks.count(missing, 'missing value')}.")
+            checks.warn(f"Dropped {checks.count(int(missing), 'missing value')}.")
     # NumPy values are centred before any cast.
     centre = 0.0 if isinstance(y, xp.ndarray) else float(np.nan_to_num(np.nanmedian(y)))
     if weights is not None:

@@ -17,7 +17,7 @@ from jqr.arrays import STATIC, AnyArray, matmul, namespace
 
 # Checking the indices of a design would take as long as using them.
 IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_IF_IN_RANGE = IN_RANGE | {"mode": "drop"}
+_IF_IN_RANGE: dict[str, Any] = IN_RANGE | {"mode": "drop"}
 _LARGE_MAP = 768  # Regions from which a chain repays its compilation within a few fits.
 
 
