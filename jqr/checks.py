@@ -113,7 +113,7 @@ def complete_rows(missing: AnyArray, weight: AnyArray) -> AnyArray:
     if is_traced(used):
         return used
     if not used.any():
-        raise ValueError("No row is complete and has a positive weight: there is nothing to fit.")
+        raise ValueError("No row is complete and has a positive weight.")
     dropped = (~used & (weight != 0)).sum()
     if dropped:
         warn(f"Dropped {count(dropped, 'row')} with a missing value.")

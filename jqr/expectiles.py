@@ -30,8 +30,8 @@ def expectile(
     weights = None if weights is None else checks.weights(weights)
     if not y.size or (weights is not None and weights.shape not in (y.shape, reduced)):
         raise ValueError(
-            f"y {y.shape} must not be empty, and weights must have its shape or that of the "
-            f"reduced axes, {reduced}."
+            f"y {y.shape} must not be empty, and weights {np.shape(weights)} must have its shape "
+            f"or that of the reduced axes, {reduced}."
         )
     if not is_traced(y, weights):
         missing = max(np.count_nonzero(np.isnan(v)) for v in (y, weights) if v is not None)

@@ -139,15 +139,15 @@ def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> P
     means, band = [Means(np.zeros((0, shape.size)), none)], None
     for basis, place in zip(bases, places, strict=True):
         diagonals[part(place.penalties), part(place.free)] = basis.diagonals
-        if basis.links is None or basis.means is None:
-            continue
-        row, column, value = basis.links
         first, owner = place.free.start, place.penalties.start
-        links.append(Entries(row + first, column + first, value, np.full_like(row, owner)))
-        weights = np.pad(basis.means, ((0, 0), (first, shape.size - place.free.stop)))
-        means.append(Means(weights, np.full(len(weights), owner, np.int32)))
-        if place.free.stop == shape.size:
-            band = band_of(basis.links, len(place.free), owner)
+        if basis.means is not None:
+            weights = np.pad(basis.means, ((0, 0), (first, shape.size - place.free.stop)))
+            means.append(Means(weights, np.full(len(weights), owner, np.int32)))
+        if basis.links is not None:
+            row, column, value = basis.links
+            links.append(Entries(row + first, column + first, value, np.full_like(row, owner)))
+            if place.free.stop == shape.size:
+                band = band_of(basis.links, len(place.free), owner)
     return Penalty(diagonals, concatenated(links), concatenated(means), band)
 
 
@@ -165,7 +165,7 @@ def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
 
 
 def _check_entries(terms: Sequence[Term], count: int) -> None:
-    if count * MAX_CORE <= MAX_ENTRIES:
+    if count * MAX_CORE <= MAX_ENTRIES:  # Rows wide enough to pass it break that other limit.
         return
     entries = count * sum(term.cut(slice(1)).rows().value.shape[1] for term in terms)
     if entries > MAX_ENTRIES:

@@ -51,7 +51,9 @@ def _read_terms(terms: Any) -> tuple[Term, ...]:
 
 def _used(terms: Sequence[Term], y: AnyArray, weight: AnyArray) -> AnyArray:
     flags = [term.missing() for term in terms]
-    if y.ndim != 1 or not y.size or any(flag.shape != y.shape for flag in [weight, *flags]):
+    if not y.size:
+        raise ValueError("y has no rows.")
+    if y.ndim != 1 or any(flag.shape != y.shape for flag in [weight, *flags]):
         named = zip(["weights", *(term.name for term in terms)], [weight, *flags], strict=True)
         shapes = ", ".join(f"{name} {values.shape}" for name, values in named)
         raise ValueError(f"y {y.shape} must be a vector, with a row for each of {shapes}.")
