@@ -120,7 +120,7 @@ def test_new_bandwidths_and_sizes_do_not_recompile(caplog):
         ({"y": np.where(X < 0.5, np.inf, Y)}, "y must be finite"),
         ({"y": ["a"] * 120}, "y must hold numbers"),
         ({"weights": -X}, "weights must be"),
-        ({"weights": 0 * X}, "nothing to fit"),
+        ({"weights": 0 * X}, "No row is complete and has a positive weight"),
         ({"kernel": "box"}, "kernel must be one of"),
         ({"degree": 2}, "degree must be one of"),
         ({"solver": "newton"}, "solver must be one of"),
