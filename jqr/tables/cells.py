@@ -17,8 +17,10 @@ NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"}
 _SPACES = " \u00a0\u202f'"
 _GROUPING = {".": f",{_SPACES}", ",": f".{_SPACES}"}
 _NUMBER = {
-    decimal: rf"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+|(?=[{decimal}]\d))"
-    rf"(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?"
+    decimal: re.compile(
+        rf"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+|(?=[{decimal}]\d))"
+        rf"(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?"
+    )
     for decimal, marks in _GROUPING.items()
 }
 _DAYS = [
@@ -39,13 +41,14 @@ class CellError(ValueError):
 
 
 def is_number(cell: str, decimals: str = ".,") -> bool:
-    return any(_numbers(decimal, [cell]) for decimal in decimals)
+    cell = cell.replace("\u2212", "-")
+    return any(_NUMBER[decimal].fullmatch(cell) for decimal in decimals)
 
 
 def _numbers(decimal: str, cells: list[str]) -> list[float]:
     """The cells as far as they can be read. One match covers them all, for speed."""
     text = "".join(f"{cell};" if ";" not in cell else "x" for cell in cells).replace("\u2212", "-")
-    readable = re.match(f"(?:{_NUMBER[decimal]};)*+", text)
+    readable = re.match(f"(?:{_NUMBER[decimal].pattern};)*+", text)
     assert readable is not None
     plain = readable[0].translate(str.maketrans(decimal, ".", _GROUPING[decimal]))
     return list(map(float, plain.split(";")[:-1]))

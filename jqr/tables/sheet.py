@@ -150,11 +150,11 @@ def _of_frame(data: Any) -> Sheet:
     except TypeError:
         kinds = "a pandas or polars frame, or a dict of columns"
         raise ValueError(f"The data must be {kinds}, not {type(data).__name__}.") from None
-    names = frame.columns
+    names, named = frame.columns, cache(frame.get_column)
 
     @cache
     def column(place: int) -> np.ndarray:
-        series = frame.get_column(names[place])
+        series = named(names[place])
         values = series.to_numpy()  # Times with a zone come in UTC.
         if values.dtype.kind == "f" and series.dtype.is_integer():
             # Some are missing, and as floats the long ones would be rounded.
@@ -163,7 +163,7 @@ def _of_frame(data: Any) -> Sheet:
 
     def categories(place: int) -> Sequence[Any] | None:
         """Those of polars come in no chosen order, unless they are an Enum."""
-        series = frame.get_column(names[place])
+        series = named(names[place])
         kind = series.dtype
         if kind not in (nw.Categorical, nw.Enum):
             return None
