@@ -28,7 +28,8 @@ from jqr.parallel import check_mesh, each
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit
 
-_CHUNK = 50  # Sweeps between two updates of the progress bar.
+# Between two updates of the progress bar: the most sweeps, and the most of them times the rows.
+_CHUNK, _CHUNK_ROWS = 50, 2**22
 MAX_DRAWN = 500_000_000  # Numbers kept.
 
 
@@ -110,7 +111,8 @@ class Gibbs:
         xp, levels, sweeps = task.precision.xp, len(task.tau), self.warmup + self.draws
         models = jax.tree.map(lambda values: xp.repeat(values, self.chains, 0), models)
         chains = np.tile(np.arange(self.chains, dtype=np.int32), levels)
-        seed, size = _key_data(self.seed, xp), _CHUNK if xp is np else sweeps
+        chunk = max(1, min(_CHUNK, _CHUNK_ROWS // len(task.problem.y)))
+        seed, size = _key_data(self.seed, xp), chunk if xp is np else sweeps
         states, kept = models.centre, []
         for first in progress(range(0, sweeps, size), "Sampling"):
             shared = task.problem, seed, np.int32(first)
