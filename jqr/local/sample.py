@@ -116,7 +116,7 @@ def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> S
     precision = Precision.of([x, y], [weights, *others])
     dates, epoch = checks.dates(x), None
     if dates is not None:
-        epoch = next(iter(np.sort(dates.ravel())), np.datetime64("NaT"))
+        epoch = next(iter(np.sort(dates.ravel())), np.datetime64("NaT", "s"))
         x = (dates - epoch) / _SECOND
     x, y = checks.not_infinite("x", x), checks.not_infinite("y", y)
     weight = np.ones(x.shape) if weights is None else checks.weights(weights)
