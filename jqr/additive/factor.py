@@ -60,17 +60,21 @@ def factorise(gram: Blocks, penalty: Penalty, lambdas: Array, dropped: Array) ->
     return Factor.of(matrix, Chain.of(matrix.groups.ravel(), penalty, 2 * lambdas))
 
 
-@jax.custom_jvp
-def log_determinant(matrix: Blocks) -> Array:
-    factor = Factor.of(matrix)
+def _log_determinant_of(factor: Factor) -> Array:
     assert isinstance(factor.groups, Apart)
     groups = jnp.log(factor.groups.whiten.diagonal(0, 1, 2)).sum()
     return 2 * (jnp.log(factor.lower.diagonal()).sum() - groups)
 
 
+@jax.custom_jvp
+def log_determinant(matrix: Blocks) -> Array:
+    return _log_determinant_of(Factor.of(matrix))
+
+
 @log_determinant.defjvp
 def _log_determinant_jvp(primals: tuple[Blocks], tangents: tuple[Blocks]) -> tuple[Array, Array]:
-    return log_determinant(*primals), Factor.of(*primals).inverse().inner(*tangents)
+    factor = Factor.of(*primals)
+    return _log_determinant_of(factor), factor.inverse().inner(*tangents)
 
 
 def aliased(gram: Blocks, design: Design, penalty: Penalty) -> Array:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from jqr.additive.assembly import DENSE, GROUPED, Structure
 from jqr.additive.design import Problem
 from jqr.additive.gram import gram
 from jqr.additive.normal import Blocks
+from jqr.additive.triangular import invert_lower
 from jqr.arrays import AnyArray, anywhere, matmul
 
 
@@ -105,7 +105,7 @@ def _diagonalise(data: Array, penalty: Array) -> tuple[Array, Array, Array]:
     unit = jnp.nan_to_num(data.trace() / penalty.trace(), nan=1.0)
     total = data + unit * penalty
     total += identity * jnp.where(total > 0, 8 * eps * total, 1)
-    root = solve_triangular(jnp.linalg.cholesky(total), identity, lower=True)
+    root = invert_lower(jnp.linalg.cholesky(total))
     shares, vectors = jnp.linalg.eigh(matmul(matmul(root, data), root.T))
     shares = jnp.where(shares < 64 * eps, 0, jnp.where(shares > 1 - 64 * eps, 1, shares))
     return matmul(root.T, vectors), shares, unit

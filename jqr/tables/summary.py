@@ -74,12 +74,12 @@ def _estimates(model: "Model") -> list[_Estimate]:
 
 
 def _terms(model: "Model", notes: dict[str, Any], member: tuple[int, ...]) -> list[str]:
-    rows = []
+    rows, names = [], model.terms
     for at, place in enumerate(model.fit.task.structure.places):
         lambdas = model.lambdas[member][list(place.penalties)]
         shown = (f"{value:.3g}" for value in lambdas[:_MOST_LAMBDAS] if not np.isnan(value))
         listed = ", ".join(shown) + " ..." * (len(lambdas) > _MOST_LAMBDAS)
-        rows.append([model.terms[at], *(column[at][member] for column in notes.values()), listed])
+        rows.append([names[at], *(column[at][member] for column in notes.values()), listed])
     last = "" if np.isnan(model.lambdas).all() else "lambda"
     return _table(["term", *notes, last], rows) if rows else []
 
