@@ -16,8 +16,8 @@ from scipy.stats import gaussian_kde
 from tqdm.auto import tqdm
 
 import jqr
-from jqr.local.criteria import penalty
-from jqr.losses import check_loss
+from jqr.core.losses import QUANTILE
+from jqr.local.bandwidth.criteria import penalty
 from jqr.plots import style
 from jqr.simulate import abberger
 
@@ -37,7 +37,7 @@ def reweighted(number, tau, seed):
     """IRLS is slow, so one sweep serves every criterion: its losses and leverages, by row."""
     x, y = abberger(number).sample(seed)
     fit = jqr.local_quantile(x, y, tau, GRID, at=x[100:300], solver="irls")
-    return check_loss(y[100:300] - fit.fitted, tau), fit.leverage
+    return QUANTILE.value(y[100:300] - fit.fitted, tau), fit.leverage
 
 
 def trial(number, tau, seed, within, selectors):

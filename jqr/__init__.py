@@ -1,33 +1,38 @@
 """Exact, fast and differentiable quantile and expectile regression in JAX."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+__lazy_modules__ = ["jqr.formula.model", "jqr.simulate"]
 
+from importlib import import_module
+from types import ModuleType
+
+import jqr.simulate as simulate
 from jqr import terms
-from jqr.additive.boosting import Boosting
+from jqr.additive.boosting.engine import Boosting
+from jqr.additive.engine import Engine
 from jqr.additive.fit import additive_expectile, additive_quantile, smoothing_score
-from jqr.additive.gibbs import Gibbs
-from jqr.additive.penalised import Penalized
+from jqr.additive.gibbs.engine import Gibbs
+from jqr.additive.penalized.engine import Penalized
 from jqr.additive.result import AdditiveFit
-from jqr.checks import FitWarning
-from jqr.expectiles import distribution_expectile, expectile
+from jqr.core.checks import FitWarning
+from jqr.core.expectiles import distribution_expectile, expectile
+from jqr.core.parallel import for_each
+from jqr.formula.model import Model, fit, load
+from jqr.local.bandwidth.selection import Selection, bandwidth_score, select_bandwidth
 from jqr.local.fit import local_expectile, local_quantile
 from jqr.local.result import LocalFit
-from jqr.local.selection import Selection, bandwidth_score, select_bandwidth
-from jqr.parallel import for_each
-
-if TYPE_CHECKING:
-    from jqr.tables.model import Model, fit, load
+from jqr.terms import Term
 
 __all__ = [
     "AdditiveFit",
     "Boosting",
+    "Engine",
     "FitWarning",
     "Gibbs",
     "LocalFit",
     "Model",
     "Penalized",
     "Selection",
+    "Term",
     "additive_expectile",
     "additive_quantile",
     "bandwidth_score",
@@ -39,15 +44,18 @@ __all__ = [
     "local_expectile",
     "local_quantile",
     "select_bandwidth",
+    "simulate",
     "smoothing_score",
     "terms",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Tables, simulators and scikit-learn load on first use."""
-    if name in ("Model", "fit", "load"):
-        return getattr(import_module("jqr.tables.model"), name)
-    if name in ("simulate", "sklearn"):
-        return import_module(f"jqr.{name}")
+def __getattr__(name: str) -> ModuleType:
+    """`jqr.sklearn` needs an optional dependency, so only a use of it may import it."""
+    if name == "sklearn":
+        return import_module("jqr.sklearn")
     raise AttributeError(f"module 'jqr' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

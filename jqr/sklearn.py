@@ -7,9 +7,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 import jqr
-from jqr import checks
 from jqr.additive.fit import fit_terms
-from jqr.losses import LOSSES, plain_loss
+from jqr.core.losses import loss_named
 
 _FEW_VALUES = 10  # A column with fewer distinct values than this enters as a line.
 
@@ -21,7 +20,7 @@ class _Regressor(RegressorMixin, BaseEstimator):
     def _read(
         self, X: Any, y: Any, sample_weight: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        checks.one_of("loss", self.loss, LOSSES)
+        loss_named(self.loss)
         X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
         return X, y, _check_sample_weight(sample_weight, X, ensure_non_negative=True)
 
@@ -34,7 +33,7 @@ class _Regressor(RegressorMixin, BaseEstimator):
         else:
             constant = jqr.expectile(y, tau, weights=weight)
         fits = self.predict(X).reshape(len(y), -1), constant
-        left, whole = (weight @ plain_loss(y[:, None] - fit, tau, self.loss) for fit in fits)
+        left, whole = (weight @ loss_named(self.loss).value(y[:, None] - fit, tau) for fit in fits)
         removed = np.where(whole > 0, 1 - left / np.where(whole > 0, whole, 1), left == 0)
         return float(removed.mean())
 
@@ -118,12 +117,12 @@ class AdditiveRegressor(_Regressor):
         ]
         lambdas = self.lambdas if any(smooth) else None
         self.fit_ = fit_terms(
-            self.loss, terms, y, self.tau, lambdas, self.smoothing, weight, self.method
+            loss_named(self.loss), terms, y, self.tau, lambdas, self.smoothing, weight, self.method
         )
         return self
 
     def _fit_formula(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        from jqr.tables.sheet import as_sheet
+        from jqr.io.sheet import as_sheet
 
         validate_data(self, X, skip_check_array=True)
         method = self.method

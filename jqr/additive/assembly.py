@@ -1,17 +1,17 @@
 """Laying terms side by side as one design."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.additive.chain import band_of
-from jqr.additive.design import Design, Entries, Means, Penalty, Shape, stored_coefficients
-from jqr.arrays import STATIC, AnyArray, concatenated, is_traced, matmul, namespace
-from jqr.precision import Precision
+from jqr.core import text
+from jqr.core.arrays import concatenated, matmul
+from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.linalg.banded_cholesky import band_of
+from jqr.linalg.design import Design, Entries, Means, Penalty, Shape, stored_coefficients
 from jqr.terms.base import MAX_CORE, Basis, Rows, Term, check_size
 
 MAX_ENTRIES = 300_000_000  # Stored in the design.
@@ -40,22 +40,22 @@ class Structure:
     """All that a model knows of its terms. It makes the design for any rows."""
 
     terms: tuple[Term, ...]
-    transform: AnyArray
+    transform: FloatArray
     penalty: Penalty
-    centres: tuple[AnyArray | None, ...]
-    places: tuple[Place, ...] = field(metadata=STATIC)
-    shape: Shape = field(metadata=STATIC)
-    free: tuple[int, ...] = field(metadata=STATIC)  # The coordinates without a penalty.
+    centres: tuple[FloatArray | None, ...]
+    places: tuple[Place, ...] = jax.tree.static()
+    shape: Shape = jax.tree.static()
+    free: tuple[int, ...] = jax.tree.static()  # The coordinates without a penalty.
 
     @property
     def names(self) -> list[str]:
-        return checks.unique_names([term.name for term in self.terms])
+        return text.unique_names([term.name for term in self.terms])
 
     def design(self, rows: Sequence[Rows], precision: Precision, count: int) -> Design:
         """The design from each term's `count` rows."""
         xp, dtype = precision
 
-        def joined(blocks: list[AnyArray], dtype: Any) -> AnyArray:
+        def joined(blocks: list[FloatArray], dtype: Any) -> FloatArray:
             parts = [xp.asarray(block.T, dtype) for block in blocks]
             return xp.concatenate([xp.zeros((0, count), dtype), *parts])
 
@@ -70,7 +70,7 @@ class Structure:
             self.shape,
         )
 
-    def published(self, theta: AnyArray) -> list[AnyArray]:
+    def published(self, theta: FloatArray) -> list[FloatArray]:
         """The intercept, then each term's coefficients in its own basis and units."""
         stored = stored_coefficients(self.transform.astype(theta.dtype), theta)
         intercept, found = stored[..., 0], []
@@ -151,10 +151,10 @@ def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> P
     return Penalty(diagonals, concatenated(links), concatenated(means), band)
 
 
-def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> AnyArray:
+def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> FloatArray:
     """The intercept's 1 and the narrow terms' transforms, down a diagonal."""
     laid = sorted(zip(places, bases, strict=True), key=lambda pair: pair[0].stored.start)
-    blocks: list[AnyArray] = [np.ones((1, 1))]
+    blocks: list[FloatArray] = [np.ones((1, 1))]
     blocks += [basis.transform for place, basis in laid if place.kind <= BANDED]
     xp, ends = namespace(blocks), np.cumsum([block.shape[1] for block in blocks]).tolist()
     rows = (
@@ -175,7 +175,7 @@ def _check_entries(terms: Sequence[Term], count: int) -> None:
         )
 
 
-def assemble(terms: Sequence[Term], weight: AnyArray) -> tuple[Structure, list[Rows]]:
+def assemble(terms: Sequence[Term], weight: FloatArray) -> tuple[Structure, list[Rows]]:
     """Settle the terms on the rows that have weight. Also returns those terms' rows."""
     terms = tuple(term.settled(weight) for term in terms)
     _check_entries(terms, len(weight))

@@ -1,6 +1,6 @@
 """What an engine is given, and what it hands back. All of it is in standard units."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jqr.additive.assembly import Structure
-from jqr.additive.design import Problem, Shape
-from jqr.additive.normal import Blocks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, namespace
-from jqr.parallel import each
-from jqr.precision import Precision
-from jqr.scaling import Scale
+from jqr.core.dispatch import FloatArray, Precision, namespace
+from jqr.core.losses import Loss
+from jqr.core.parallel import each
+from jqr.core.scaling import Scale
+from jqr.io.model_file import storable
+from jqr.linalg.blocks import Blocks
+from jqr.linalg.design import Problem, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -25,21 +25,21 @@ class Task:
     structure: Structure
     problem: Problem
     y_scale: Scale
-    weight_unit: AnyArray
-    tau: AnyArray
-    lambdas: AnyArray | None  # (members, penalties), or None if they are to be chosen.
-    width: AnyArray | None  # The smoothing of a quantile loss, or None if it was not given.
-    loss: str = field(metadata=STATIC)
-    rows: int = field(metadata=STATIC)  # The caller's, before padding.
+    weight_unit: FloatArray
+    tau: FloatArray
+    lambdas: FloatArray | None  # (members, penalties), or None if they are to be chosen.
+    width: FloatArray | None  # The smoothing of a quantile loss, or None if it was not given.
+    loss: Loss = jax.tree.static()
+    rows: int = jax.tree.static()  # The caller's, before padding.
 
     @property
     def precision(self) -> Precision:
         return Precision(namespace(self.problem), self.problem.y.dtype)
 
     @property
-    def lambda_unit(self) -> AnyArray:
+    def lambda_unit(self) -> FloatArray:
         """A lambda in the caller's units, over the same in standard ones."""
-        unit = self.y_scale.unit if self.loss == "quantile" else 1
+        unit = self.y_scale.unit ** (2 - self.loss.power)
         return self.precision.cast(self.weight_unit / unit)
 
     def response(self) -> tuple[np.ndarray, np.ndarray]:
@@ -47,13 +47,13 @@ class Task:
         y, weight = (np.asarray(values[: self.rows]) for values in self.problem[2:])
         return np.asarray(self.y_scale.undo(y)), weight
 
-    def published(self, theta: AnyArray) -> list[AnyArray]:
+    def published(self, theta: FloatArray) -> list[FloatArray]:
         """The intercept, then each term's coefficients, in the caller's units."""
         shift, unit = map(self.precision.cast, self.y_scale)
         intercept, *others = self.structure.published(theta * unit)
         return [intercept + shift, *others]
 
-    def coefficients(self, theta: AnyArray) -> AnyArray:
+    def coefficients(self, theta: FloatArray) -> FloatArray:
         return namespace(self, theta).concatenate(self.published(theta), -1)
 
 
@@ -61,22 +61,22 @@ class Task:
 class Solution(NamedTuple):
     """One member's fit, or with a leading axis those of all."""
 
-    theta: AnyArray
-    lambdas: AnyArray
-    width: AnyArray
-    freedom: AnyArray  # Of each coordinate.
-    dropped: AnyArray  # The coordinates that are aliased, and held at 0.
-    converged: AnyArray
+    theta: FloatArray
+    lambdas: FloatArray
+    width: FloatArray
+    freedom: FloatArray  # Of each coordinate.
+    dropped: FloatArray  # The coordinates that are aliased, and held at 0.
+    converged: FloatArray
     details: Any = None  # Whatever else the engine reports.
 
 
-def sample_covariance(task: Task, errors: AnyArray) -> Blocks:
+def sample_covariance(task: Task, errors: FloatArray) -> Blocks:
     """Each member's mean outer product of errors in theta, from (members, draws, coordinates)."""
     return each(_mean_outer, (), errors, shape=task.structure.shape)
 
 
 @partial(jax.jit, static_argnames=("shape",))
-def _mean_outer(errors: AnyArray, *, shape: Shape) -> Blocks:
+def _mean_outer(errors: FloatArray, *, shape: Shape) -> Blocks:
     return Blocks.outer(shape, errors.T / len(errors) ** 0.5)
 
 
@@ -85,7 +85,7 @@ class Engine(Protocol):
 
     def solve(self, task: Task) -> Solution: ...
 
-    def covariance(self, task: Task, solution: Solution, cluster: AnyArray | None) -> Blocks:
+    def covariance(self, task: Task, solution: Solution, cluster: FloatArray | None) -> Blocks:
         """Of each member's error in theta. `cluster` numbers the rows' clusters from 0."""
 
     def details(self, fit: Any) -> Any:

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jqr import checks
-from jqr.additive import criteria
 from jqr.additive.engine import Engine
-from jqr.additive.penalised import Penalized
+from jqr.additive.penalized import criteria
+from jqr.additive.penalized.engine import Penalized
+from jqr.additive.penalized.marginal_likelihood import Member
 from jqr.additive.result import AdditiveFit, conclude
 from jqr.additive.task import check_aliasing, read_task
-from jqr.additive.tuning import Member
-from jqr.arrays import AnyArray, is_traced
-from jqr.losses import LOSSES
-from jqr.parallel import each
+from jqr.core import checks
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.core.losses import EXPECTILE, QUANTILE, Loss, loss_named
+from jqr.core.parallel import each
 
 
 def additive_quantile(
@@ -48,7 +48,7 @@ def additive_quantile(
         >>> fit.coefficients.round(9)
         array([1., 2.])
     """
-    return fit_terms("quantile", terms, y, tau, lambdas, smoothing, weights, method)
+    return fit_terms(QUANTILE, terms, y, tau, lambdas, smoothing, weights, method)
 
 
 def additive_expectile(
@@ -65,13 +65,19 @@ def additive_expectile(
     The loss is tau r^2 above the fit and (1 - tau) r^2 below it. The arguments are those of
     `additive_quantile`.
     """
-    return fit_terms("expectile", terms, y, tau, lambdas, None, weights, method)
+    return fit_terms(EXPECTILE, terms, y, tau, lambdas, None, weights, method)
 
 
 def fit_terms(
-    loss: str, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any, method: Any
+    loss: Loss,
+    terms: Any,
+    y: Any,
+    tau: Any,
+    lambdas: Any,
+    smoothing: Any,
+    weights: Any,
+    method: Any,
 ) -> AdditiveFit:
-    checks.one_of("loss", loss, LOSSES)
     method = Penalized() if method is None else method
     if isinstance(method, type) or not hasattr(method, "solve"):
         raise ValueError("method must be jqr.Penalized(), jqr.Gibbs() or jqr.Boosting().")
@@ -102,7 +108,7 @@ def smoothing_score(
     loss: str = "expectile",
     weights: Any = None,
     smoothing: Any = None,
-) -> AnyArray:
+) -> FloatArray:
     """The logarithm of a criterion for the lambdas: "reml", "gcv" or "loo". Lower is better.
 
     It is differentiable in the lambdas, y, the weights, the level and numeric covariates. Quantiles
@@ -110,12 +116,12 @@ def smoothing_score(
     lambdas and not models.
     """
     checks.one_of("criterion", criterion, criteria.SCORES)
-    checks.one_of("loss", loss, LOSSES)
-    if loss == "quantile":
+    kind = loss_named(loss)
+    if kind.kinked:
         checks.positive("smoothing", 0 if smoothing is None else smoothing)
     lambdas = checks.positive("lambdas", lambdas)
-    request = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
-    task, kind = request.task, LOSSES[loss]
+    request = read_task(kind, terms, y, tau, lambdas, smoothing, weights)
+    task = request.task
     xp = task.precision.xp
     member = Member(task.tau, task.lambdas, 0 * task.tau if task.width is None else task.width)
     scores = each(criteria.score, (task.problem,), member, loss=kind, criterion=criterion)

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jqr.additive.design import Design
 from jqr.additive.engine import Task
 from jqr.additive.task import Request
-from jqr.arrays import AnyArray, namespace
-from jqr.precision import Precision
+from jqr.core.dispatch import FloatArray, Precision, namespace
+from jqr.linalg.design import Design
 from jqr.terms.base import Rows, Term
 
 _CHUNK = 8192  # NumPy rows at a time, whose work then reuses its memory.
@@ -19,7 +18,7 @@ _CHUNK = 8192  # NumPy rows at a time, whose work then reuses its memory.
 
 class NewRows(NamedTuple):
     terms: Sequence[Term]
-    missing: AnyArray  # Whether each row lacks a covariate.
+    missing: FloatArray  # Whether each row lacks a covariate.
     precision: Precision
 
     @staticmethod
@@ -50,14 +49,14 @@ class NewRows(NamedTuple):
         ]
 
 
-def times(design: Design, theta: AnyArray) -> AnyArray:
+def times(design: Design, theta: FloatArray) -> FloatArray:
     """Z theta for each member."""
     if namespace(design, theta) is np:
         return np.array([design.times(one) for one in theta])
     return jax.vmap(design.times)(Precision.of([theta, design.value]).cast(theta))
 
 
-def curves(request: Request, design: Design, missing: AnyArray, theta: AnyArray) -> AnyArray:
+def curves(request: Request, design: Design, missing: FloatArray, theta: FloatArray) -> FloatArray:
     """In the caller's units, as (members, rows). The design may be padded."""
     values = times(design, theta)[:, : len(missing)]
     precision = Precision.of([values])
@@ -65,7 +64,7 @@ def curves(request: Request, design: Design, missing: AnyArray, theta: AnyArray)
     return precision.xp.where(request.sound[:, None] & ~missing[None], y_scale.undo(values), np.nan)
 
 
-def grid_design(task: Task, place: int) -> tuple[list[np.ndarray], Design, AnyArray | None]:
+def grid_design(task: Task, place: int) -> tuple[list[np.ndarray], Design, FloatArray | None]:
     """A term's grid, a design with that term alone, and the row from which it is measured."""
     structure, precision = task.structure, task.precision
     term, grid = structure.terms[place].grid()

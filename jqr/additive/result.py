@@ -8,20 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqr import archive, checks, crossing
-from jqr.additive import bands, prediction
+from jqr.additive import intervals, prediction
 from jqr.additive.assembly import part
-from jqr.additive.design import Design
 from jqr.additive.engine import Engine, Solution, Task
-from jqr.additive.exact import Duals
-from jqr.additive.normal import Blocks
+from jqr.additive.penalized.exact import Duals
 from jqr.additive.prediction import NewRows
+from jqr.additive.saving import Snapshot
 from jqr.additive.shortfall import shortfall
-from jqr.additive.snapshot import Snapshot
 from jqr.additive.task import Request, cluster_codes
-from jqr.arrays import AnyArray, concatenated, constant, is_traced, matmul, namespace
-from jqr.parallel import each
-from jqr.precision import Precision
+from jqr.core import checks, rearrangement, text
+from jqr.core.arrays import concatenated, constant, matmul
+from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.parallel import each
+from jqr.io import model_file
+from jqr.linalg.blocks import Blocks
+from jqr.linalg.design import Design
 from jqr.terms.base import Term
 
 
@@ -40,13 +41,13 @@ class AdditiveFit:
         tau, smoothing: What each fit was made with.
     """
 
-    fitted: AnyArray
-    coefficients: AnyArray
-    lambdas: AnyArray
-    edf: AnyArray
-    converged: AnyArray
-    tau: AnyArray
-    smoothing: AnyArray
+    fitted: FloatArray
+    coefficients: FloatArray
+    lambdas: FloatArray
+    edf: FloatArray
+    converged: FloatArray
+    tau: FloatArray
+    smoothing: FloatArray
     request: Request
     solution: Solution
     method: Engine
@@ -72,14 +73,14 @@ class AdditiveFit:
         """What is particular to the method: the `Draws` of Gibbs, or the `Path` of Boosting."""
         return self.method.details(self)
 
-    def batched(self, values: AnyArray) -> AnyArray:
+    def batched(self, values: FloatArray) -> FloatArray:
         """An array over the members, in the batch shape."""
         return values.reshape(self.tau.shape + values.shape[1:])
 
     def with_solution(self, solution: Solution) -> "AdditiveFit":
         return conclude(self.request, solution, self.method)
 
-    def predict(self, new: Sequence[Any] | None = None, *, rearrange: bool = True) -> AnyArray:
+    def predict(self, new: Sequence[Any] | None = None, *, rearrange: bool = True) -> FloatArray:
         """The fit at new covariates, by default at the rows.
 
         `new` has an entry for each term: an array, or a tuple for a term with two covariates.
@@ -99,7 +100,7 @@ class AdditiveFit:
         coverage: float = 0.95,
         simultaneous: bool = False,
         cluster: Any = None,
-    ) -> tuple[AnyArray, AnyArray]:
+    ) -> tuple[FloatArray, FloatArray]:
         """Confidence limits for the true quantiles or expectiles, about `predict(new)`.
 
         They allow for the bias of the penalties and for a scale that changes. `simultaneous` limits
@@ -125,7 +126,7 @@ class AdditiveFit:
         coverage: float | None = 0.95,
         simultaneous: bool = False,
         cluster: Any = None,
-    ) -> tuple[list[np.ndarray], AnyArray, AnyArray | None]:
+    ) -> tuple[list[np.ndarray], FloatArray, FloatArray | None]:
         """A grid of one term's covariates, its effect there, and the half-widths of limits on that.
 
         The effects of a linear term are its slopes. A term that is multiplied by a number is shown
@@ -141,7 +142,7 @@ class AdditiveFit:
         half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
         return grid, self.batched(values), half[..., : values.shape[1]]
 
-    def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> AnyArray:
+    def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> FloatArray:
         """E[Y | Y is below its alpha-quantile], in the shape of `alpha` followed by the rows.
 
         It refits the terms of an expectile model at the level whose curve has a share alpha of the
@@ -151,15 +152,15 @@ class AdditiveFit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
-        archive.write(path, self)
+        model_file.write(path, self)
 
     def stored(self) -> Snapshot:
         return Snapshot.of(self)
 
-    def _uncrossed(self, curves: AnyArray) -> AnyArray:
-        return crossing.rearrange(curves, self.request.tau, self.tau.shape)
+    def _uncrossed(self, curves: FloatArray) -> FloatArray:
+        return rearrangement.rearrange(curves, self.request.tau, self.tau.shape)
 
-    def _curves(self, design: Design, missing: AnyArray) -> AnyArray:
+    def _curves(self, design: Design, missing: FloatArray) -> FloatArray:
         return self.batched(prediction.curves(self.request, design, missing, self.solution.theta))
 
     def _covariance(self, cluster: Any) -> Blocks:
@@ -174,20 +175,20 @@ class AdditiveFit:
         return kept[key]
 
     def _half_widths(
-        self, design: Design, centre: AnyArray, coverage: Any, simultaneous: bool, cluster: Any
-    ) -> AnyArray:
+        self, design: Design, centre: FloatArray, coverage: Any, simultaneous: bool, cluster: Any
+    ) -> FloatArray:
         cast = Precision.of([design.value], [coverage]).cast
         shared = constant((design, centre, cast(checks.coverage(coverage))))
         covariance = self._covariance(cluster)
-        half = each(bands.half_widths, shared, covariance, simultaneous=bool(simultaneous))
+        half = each(intervals.half_widths, shared, covariance, simultaneous=bool(simultaneous))
         return self.batched(half * cast(self.task.y_scale.unit))
 
     def __repr__(self) -> str:
-        kind = f"Additive {self.task.loss} fit"
+        kind = f"Additive {self.task.loss.name} fit"
         if not isinstance(self.fitted, np.ndarray | jax.Array) or is_traced(self):
             return f"<{kind}>"
         names = ", ".join(term.name for term in self.terms) or "a constant"
-        lines = [f"{kind} of {checks.count(self.task.rows, 'row')} on {names}"]
+        lines = [f"{kind} of {text.count(self.task.rows, 'row')} on {names}"]
         lines.append(f"{'tau':>8} {'edf':>8} {'smoothing':>11} {'converged':>10}")
         columns = map(np.ravel, (self.tau, self.edf.sum(-1) + 1, self.smoothing, self.converged))
         for tau, edf, smoothing, converged in zip(*columns, strict=True):
@@ -200,7 +201,7 @@ def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFi
     task, sound = request.task, request.sound
     xp, structure = namespace(task, solution), task.structure
 
-    def shaped(values: AnyArray) -> AnyArray:
+    def shaped(values: FloatArray) -> FloatArray:
         return xp.reshape(values, request.batch + values.shape[1:])
 
     flags = [np.zeros(task.rows, bool), *(term.missing() for term in structure.terms)]

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jqr import checks
-from jqr.additive.penalised import Penalized
-from jqr.arrays import AnyArray, is_traced
+from jqr.additive.penalized.engine import Penalized
+from jqr.core import checks
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.core.losses import EXPECTILE
 
 if TYPE_CHECKING:
     from jqr.additive.result import AdditiveFit
@@ -34,13 +35,13 @@ def _level_of(residual: np.ndarray, alpha: float, weight: np.ndarray) -> float:
     return np.clip(level, 1e-6, 1 - 1e-6)
 
 
-def shortfall(fit: "AdditiveFit", alpha: Any, new: Sequence[Any] | None) -> AnyArray:
+def shortfall(fit: "AdditiveFit", alpha: Any, new: Sequence[Any] | None) -> FloatArray:
     """E[Y | Y < e] = e - E(e - Y)+ / alpha, for the expectile e that has a share alpha below it.
 
     With the mean mu, E(e - Y)+ = tau (mu - e) / (1 - 2 tau). That is 0/0 at level 0.5, so near it
     the shape of mu - e comes from a level further out, and its size from the residuals.
     """
-    if fit.task.loss != "expectile" or is_traced(fit, alpha):
+    if fit.task.loss != EXPECTILE or is_traced(fit, alpha):
         raise ValueError('Expected shortfall needs loss="expectile", outside any JAX transform.')
     alpha = checks.require("alpha", alpha, lambda a: (a > 0) & (a < 1), "strictly between 0 and 1")
     shares = np.asarray(alpha).ravel()

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jqr import checks
 from jqr.additive.assembly import Structure, assemble
-from jqr.additive.design import Problem
 from jqr.additive.engine import Task
-from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace
-from jqr.precision import Precision
-from jqr.scaling import standardised
+from jqr.core import checks, text
+from jqr.core.arguments import read_response, read_smoothing
+from jqr.core.arrays import constant
+from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.losses import Loss
+from jqr.linalg.design import Problem
 from jqr.terms.base import Rows, Term
 from jqr.terms.variables import Labels
 
@@ -25,15 +26,19 @@ _MOST_CHECKED = 500  # Unpenalised columns.
 @dataclass(frozen=True)
 class Request:
     task: Task
-    tau: AnyArray  # As it was given.
-    sound: AnyArray  # Whether each member is in range, as a traced one need not be.
-    batch: tuple[int, ...] = field(metadata=STATIC)
+    tau: FloatArray  # As it was given.
+    sound: FloatArray  # Whether each member is in range, as a traced one need not be.
+    batch: tuple[int, ...] = jax.tree.static()
 
 
 def pose(
-    structure: Structure, rows: Sequence[Rows], y: AnyArray, weight: AnyArray, precision: Precision
+    structure: Structure,
+    rows: Sequence[Rows],
+    y: FloatArray,
+    weight: FloatArray,
+    precision: Precision,
 ) -> Problem:
-    def cast(values: AnyArray) -> AnyArray:
+    def cast(values: FloatArray) -> FloatArray:
         return precision.cast(values) if values.dtype.kind == "f" else values
 
     design = structure.design(rows, precision, len(y)).padded()
@@ -49,44 +54,31 @@ def _read_terms(terms: Any) -> tuple[Term, ...]:
     return tuple(terms)
 
 
-def _used(terms: Sequence[Term], y: AnyArray, weight: AnyArray) -> AnyArray:
-    flags = [term.missing() for term in terms]
-    if not y.size:
-        raise ValueError("y has no rows.")
-    if y.ndim != 1 or any(flag.shape != y.shape for flag in [weight, *flags]):
-        named = zip(["weights", *(term.name for term in terms)], [weight, *flags], strict=True)
-        shapes = ", ".join(f"{name} {values.shape}" for name, values in named)
-        raise ValueError(f"y {y.shape} must be a vector, with a row for each of {shapes}.")
-    if not is_traced(flags, y, weight):
-        flags, y, weight = jax.tree.map(np.asarray, (flags, y, weight))
-    xp = namespace(flags, y, weight)
-    return checks.complete_rows(xp.stack([~xp.isfinite(y), *flags]).any(0), weight)
-
-
 def read_task(
-    loss: str, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any
+    loss: Loss, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any
 ) -> Request:
     terms, tau = _read_terms(terms), checks.levels(tau)
     precision = Precision.of([y, *jax.tree.leaves(terms)], [weights, tau, lambdas, smoothing])
-    xp, cast = precision.xp, precision.cast
-    y = checks.not_infinite("y", y)
-    weight = np.ones(y.shape) if weights is None else checks.weights(weights)
-    weight = weight if is_traced(weight) else np.asarray(weight, np.float64)
-    used = _used(terms, y, weight)
-    own = namespace(used, weight)
-    weight = own.where(used, weight, 0)
+    missing = dict(
+        zip(
+            text.unique_names(term.name for term in terms),
+            (term.missing() for term in terms),
+            strict=True,
+        )
+    )
+    y, y_scale, weight, used = read_response(y, weights, missing, precision)
+    cast, own = precision.cast, namespace(used, weight)
     # A constant unit keeps weights meaning counts at given lambdas, also under `grad`.
     weight_unit = constant(own.where(used.any(), weight.sum() / own.maximum(used.sum(), 1), 1))
     weight = weight / weight_unit
     structure, rows = assemble(terms, own.where(used.any(), weight, 1))
 
-    y, y_scale = standardised(y, used, precision, robust=True)
-    problem = pose(structure, rows, xp.where(used, y, 0), weight, precision)
+    problem = pose(structure, rows, y, weight, precision)
     task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
     return _with_members(task, lambdas, smoothing, used.any())
 
 
-def one_level(loss: str, terms: Any, y: Any, tau: Any, weights: Any) -> Task:
+def one_level(loss: Loss, terms: Any, y: Any, tau: Any, weights: Any) -> Task:
     """The task of an engine's `init` and `step`."""
     task = read_task(loss, terms, y, tau, None, None, weights).task
     if len(task.tau) > 1:
@@ -94,7 +86,7 @@ def one_level(loss: str, terms: Any, y: Any, tau: Any, weights: Any) -> Task:
     return task
 
 
-def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> Request:
+def _with_members(task: Task, lambdas: Any, smoothing: Any, some: FloatArray) -> Request:
     xp, cast, count = task.precision.xp, task.precision.cast, len(task.problem.penalty.diagonals)
     given = {"tau": task.tau}
     if lambdas is not None or not count:
@@ -106,8 +98,7 @@ def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> R
             )
         given["lambdas"] = xp.zeros(lambdas.shape[:-1])
     if smoothing is not None:
-        given["smoothing"] = smoothing = checks.non_negative("smoothing", smoothing)
-        checks.can_smooth(task.loss)
+        given["smoothing"] = smoothing = read_smoothing(task.loss, smoothing)
     batch = checks.common_shape(**given)
     if not math.prod(batch):
         raise ValueError("tau must hold at least one level.")
@@ -128,7 +119,7 @@ def _with_members(task: Task, lambdas: Any, smoothing: Any, some: AnyArray) -> R
     return Request(members, task.tau, sound, batch)
 
 
-def cluster_codes(task: Task, cluster: Any, name: str) -> AnyArray:
+def cluster_codes(task: Task, cluster: Any, name: str) -> FloatArray:
     """The clusters of the rows, numbered from 0, and padded as they are."""
     codes = cluster if is_traced(cluster) else Labels.read(name, cluster).codes
     weight = task.problem.weight
@@ -142,7 +133,7 @@ def cluster_codes(task: Task, cluster: Any, name: str) -> AnyArray:
     return namespace(codes).pad(codes, (0, len(weight) - task.rows))
 
 
-def check_aliasing(task: Task, dropped: AnyArray) -> None:
+def check_aliasing(task: Task, dropped: FloatArray) -> None:
     """Refuse a fit that dropped a column which the others only nearly span.
 
     The normal equations lose half the digits, so this looks at a sample of the rows themselves.

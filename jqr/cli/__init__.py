@@ -11,10 +11,10 @@ import jax
 from cyclopts import App, CycloptsError
 from platformdirs import user_cache_path
 
-from jqr.checks import FitWarning
 from jqr.cli.fit import fit
 from jqr.cli.predict import predict
 from jqr.cli.smooth import smooth
+from jqr.core.checks import FitWarning
 
 app = App("jqr", help="Quantile and expectile regression.", version=lambda: version("jqr"))
 for command in smooth, fit, predict:

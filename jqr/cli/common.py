@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from cyclopts import Parameter
 
-from jqr.archive import replacing
-from jqr.tables.reading import STREAM
+from jqr.io.model_file import replacing
+from jqr.io.reading import STREAM
 
 Numbers = Annotated[tuple[float, ...], Parameter(consume_multiple=True, negative=())]
 Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())]

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 import jqr
-from jqr import checks
 from jqr.cli import common
 from jqr.cli.common import Decimal, Loss, Names, Numbers, Output, Stream
-from jqr.tables import builders, reports
-from jqr.tables.formula import Formula, parse
-from jqr.tables.reading import read_sheet
-from jqr.tables.sheet import folded
-from jqr.tables.writing import write_table
+from jqr.core import checks, text
+from jqr.formula import builders, reports
+from jqr.formula.parsing import Formula, parse
+from jqr.io.reading import read_sheet
+from jqr.io.sheet import folded
+from jqr.io.writing import write_table
 
 
 def fit(
@@ -133,7 +133,7 @@ def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
     if all(folded(field) in named for field in fields):
         return {field: named[folded(field)] for field in fields}
     if len(fields) > 1:
-        raise ValueError(f"Write --neighbours COLUMN=FILE for each of {checks.listing(fields)}.")
+        raise ValueError(f"Write --neighbours COLUMN=FILE for each of {text.listing(fields)}.")
     return {fields[0]: Path(given[0])}
 
 

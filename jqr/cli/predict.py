@@ -5,9 +5,9 @@ from pathlib import Path
 import jqr
 from jqr.cli import common
 from jqr.cli.common import Decimal, Output, Stream
-from jqr.tables.model import Model
-from jqr.tables.reading import STREAM, read_sheet
-from jqr.tables.writing import write_table
+from jqr.formula.model import Model
+from jqr.io.reading import STREAM, read_sheet
+from jqr.io.writing import write_table
 
 
 def predict(
@@ -51,7 +51,7 @@ def predict(
     else:
         sheet = read_sheet(file, [x], decimal, date_format)
         points = sheet.numbers(x, dates=True)
-        columns = common.curves(fit, fit.setting.method.loss, points, interval)
+        columns = common.curves(fit, fit.setting.method.loss.name, points, interval)
         if plot is not None:
             common.draw(plot, lambda figure: fit.plot(figure.add_subplot(), coverage=interval))
     write_table(output or STREAM, [*sheet.items(), *columns])

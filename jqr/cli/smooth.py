@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jqr
-from jqr import checks
 from jqr.cli import common
 from jqr.cli.common import Decimal, Loss, Numbers, Output, Stream
-from jqr.jobs import progress
-from jqr.tables.reading import read_sheet
-from jqr.tables.writing import write_table
+from jqr.core import checks, text
+from jqr.core.threads import progress
+from jqr.io.reading import read_sheet
+from jqr.io.writing import write_table
 from jqr.terms.variables import Labels
 
 _MOST_PANELS = 36
@@ -125,7 +125,7 @@ def _fit(
 
 
 def _summary(group: Group, by: str | None, unit: int) -> str:
-    fit, rows = group.fit, checks.count(len(group.y), "row")
+    fit, rows = group.fit, text.count(len(group.y), "row")
     below = np.average(group.y < fit.predict(), axis=1, weights=group.weights)
     lines = [f"\n{by} = {group.label}: {rows}" if by else f"\n{rows}"]
     width_name = "bandwidth" if unit == 1 else "h, in days"
@@ -143,7 +143,7 @@ def _curves(
     new = None
     if points is not None:
         at = new = at[0] + (at[-1] - at[0]) * np.linspace(0, 1, points)
-    curves = common.curves(group.fit, group.fit.setting.method.loss, new, coverage)
+    curves = common.curves(group.fit, group.fit.setting.method.loss.name, new, coverage)
     curves = [(name, values[first] if new is None else values) for name, values in curves]
     return [*([(by, np.full(len(at), group.label, object))] if by else []), (x, at), *curves]
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from jqr import checks
-from jqr.local.automatic import choose_setting
+from jqr.core import checks
+from jqr.core.losses import EXPECTILE, QUANTILE
+from jqr.local.bandwidth.automatic import choose_setting
 from jqr.local.result import LocalFit, evaluate
 from jqr.local.sample import read_sample
 from jqr.local.setting import Setting, read_widths
@@ -48,7 +49,7 @@ def local_quantile(
         >>> local_quantile([0, 1, 2, 3, 4], [0, 1, 9, 3, 4], 0.5, bandwidth=10.0).fitted
         array([0., 1., 2., 3., 4.])
     """
-    method = Method("quantile", kernel, degree, solver, mesh)
+    method = Method(QUANTILE, kernel, degree, solver, mesh)
     return _fit(method, x, y, weights, tau, bandwidth, smoothing, at)
 
 
@@ -73,7 +74,7 @@ def local_expectile(
         >>> local_expectile([0, 1, 2], [0, 3, 0], 0.5, bandwidth=5, kernel="uniform").fitted
         array([1., 1., 1.])
     """
-    method = Method("expectile", kernel, degree, mesh=mesh)
+    method = Method(EXPECTILE, kernel, degree, mesh=mesh)
     return _fit(method, x, y, weights, tau, bandwidth, None, at)
 
 

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
-from jqr.arrays import AnyArray, constant, pick
-from jqr.local.level import fit_levels
-from jqr.local.pilot import Pilot
+from jqr.core.arrays import constant, pick
+from jqr.core.dispatch import FloatArray
+from jqr.core.losses import normal_density
+from jqr.core.parallel import each
+from jqr.local.bandwidth.pilot import Pilot
+from jqr.local.bandwidth.pilot_levels import fit_levels
+from jqr.local.bandwidth.smoothing_spline import Spline
 from jqr.local.setting import Setting
-from jqr.local.spline import Spline
-from jqr.losses import normal_density
-from jqr.parallel import each
 
 _NEWTON_STEPS = 6
 
@@ -62,8 +63,8 @@ def _half_widths(
 
 
 def half_widths(
-    setting: Setting, points: AnyArray, fits: AnyArray, miss: AnyArray, simultaneous: bool
-) -> AnyArray:
+    setting: Setting, points: FloatArray, fits: FloatArray, miss: FloatArray, simultaneous: bool
+) -> FloatArray:
     """For fits of shape (members, points), all in standard units."""
     pilot, levels = fit_levels(setting.sample, setting.tau.ravel(), setting.method.loss)
     points, miss, fits = constant((points, miss, fits))

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jqr import archive, checks, crossing
-from jqr.arrays import AnyArray, is_traced
+from jqr.core import checks, rearrangement, text
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.io import model_file
 from jqr.local import intervals
 from jqr.local.setting import Setting
 from jqr.local.sweep import Certificate
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _SHOWN = 12  # Curves in a fit's description.
 
 
-@archive.storable
+@model_file.storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class LocalFit:
@@ -34,18 +35,18 @@ class LocalFit:
         tau, bandwidth, smoothing: What each curve was made with, in the batch shape.
     """
 
-    fitted: AnyArray
-    slope: AnyArray
-    leverage: AnyArray
-    converged: AnyArray
+    fitted: FloatArray
+    slope: FloatArray
+    leverage: FloatArray
+    converged: FloatArray
     certificate: Certificate | None
-    tau: AnyArray
-    bandwidth: AnyArray
-    smoothing: AnyArray
+    tau: FloatArray
+    bandwidth: FloatArray
+    smoothing: FloatArray
     setting: Setting
-    points: AnyArray | None  # `at` in standard units.
+    points: FloatArray | None  # `at` in standard units.
 
-    def predict(self, x_new: Any = None, *, rearrange: bool = True) -> AnyArray:
+    def predict(self, x_new: Any = None, *, rearrange: bool = True) -> FloatArray:
         """The curves at `x_new`, by default at the fit's own points.
 
         Each point gets its own local fit. Curves of different levels are sorted so that they do
@@ -55,11 +56,15 @@ class LocalFit:
         if x_new is not None:
             setting = self.setting.joined(x_new)
             curves = evaluate(setting, setting.sample.points("x_new", x_new)).fitted
-        return crossing.rearrange(curves, self.setting.tau, self.tau.shape) if rearrange else curves
+        return (
+            rearrangement.rearrange(curves, self.setting.tau, self.tau.shape)
+            if rearrange
+            else curves
+        )
 
     def interval(
         self, new: Any = None, *, coverage: float = 0.95, simultaneous: bool = False
-    ) -> tuple[AnyArray, AnyArray]:
+    ) -> tuple[FloatArray, FloatArray]:
         """Confidence limits for the true curves at `new`, by default at the fit's own points.
 
         They allow for the bias of smoothing and for a scale that changes with x, and contain
@@ -84,15 +89,15 @@ class LocalFit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the data, from which every prediction is made."""
-        archive.write(path, self)
+        model_file.write(path, self)
 
     def __repr__(self) -> str:
         method = self.setting.method
         shape = "linear" if method.degree else "constant"
-        kind = f"Local {shape} {method.loss} fit, {method.kernel} kernel"
+        kind = f"Local {shape} {method.loss.name} fit, {method.kernel} kernel"
         if not isinstance(self.fitted, np.ndarray | jax.Array) or is_traced(self):
             return f"<{kind}>"
-        made = checks.count(self.fitted.size, "fit")
+        made = text.count(self.fitted.size, "fit")
         lines = [f"{kind}: {made}, {int(self.converged.sum()):,} converged"]
         lines.append(f"{'tau':>8} {'bandwidth':>11} {'smoothing':>11}")
         curves = list(zip(*map(np.ravel, (self.tau, self.bandwidth, self.smoothing)), strict=True))
@@ -102,7 +107,7 @@ class LocalFit:
         return "\n".join(lines)
 
 
-def evaluate(setting: Setting, at: AnyArray | None) -> LocalFit:
+def evaluate(setting: Setting, at: FloatArray | None) -> LocalFit:
     """Fit the curves at the standard points `at`, or at the rows, and warn of what went wrong."""
     sample, fits = setting.sample, setting.sweep(at)
     x_scale, y_scale = jax.tree.map(sample.precision.cast, (sample.x_scale, sample.y_scale))
@@ -137,7 +142,7 @@ def _report(fit: LocalFit) -> None:
         needed = gaps.max() * float(sample.x_scale.unit) / (1 if method.shape.kinks else 10)
         unit = "" if sample.epoch is None else " seconds"
         checks.warn(
-            f"{checks.count(empty.sum(), 'fit')} had no row in the window and gave NaN. "
+            f"{text.count(empty.sum(), 'fit')} had no row in the window and gave NaN. "
             f"A bandwidth above {needed:.6g}{unit} fills every window."
         )
     failed = (~np.asarray(fit.converged) & ~missing).sum()

@@ -1,17 +1,19 @@
 """The caller's data, checked and put in standard units."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, constant, is_traced, namespace, opaque
-from jqr.local.windows import Table
-from jqr.precision import Precision, portable
-from jqr.scaling import Scale, scale_of, standardised
+from jqr.core import checks
+from jqr.core.arguments import read_response
+from jqr.core.arrays import constant, opaque
+from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace, portable
+from jqr.core.scaling import Scale, scale_of, standardised
+from jqr.io.model_file import storable
+from jqr.local.solvers.windows import Table
 
 _SECOND = np.timedelta64(1, "s")
 
@@ -22,12 +24,12 @@ _SECOND = np.timedelta64(1, "s")
 class Sample:
     """Rows in the caller's order. A dropped row has weight 0 and y = 0; a missing x stays NaN."""
 
-    x: AnyArray
-    y: AnyArray
-    weight: AnyArray
+    x: FloatArray
+    y: FloatArray
+    weight: FloatArray
     x_scale: Scale
     y_scale: Scale
-    epoch: np.datetime64 | None = field(metadata=STATIC)  # Set if x held dates.
+    epoch: np.datetime64 | None = jax.tree.static()  # Set if x held dates.
 
     @property
     def precision(self) -> Precision:
@@ -41,7 +43,7 @@ class Sample:
         x, y, weight = map(precision.cast, (self.x, self.y, self.weight))
         return replace(self, x=x, y=y, weight=weight)
 
-    def points(self, name: str, values: Any, infinite: bool = False) -> AnyArray:
+    def points(self, name: str, values: Any, infinite: bool = False) -> FloatArray:
         """Values of x in standard units."""
         dates = checks.dates(values)
         if (dates is None) != (self.epoch is None):
@@ -51,7 +53,7 @@ class Sample:
         values = (checks.numbers if infinite else checks.not_infinite)(name, values)
         return self.precision.cast(self.x_scale.apply(self._own(values, self.x_scale)))
 
-    def bandwidths(self, name: str, values: Any) -> AnyArray:
+    def bandwidths(self, name: str, values: Any) -> FloatArray:
         """Bandwidths in standard units. Where x holds dates, a number is a number of seconds."""
         if self.epoch is not None and not isinstance(values, jax.Array):
             spans = np.asarray(values)
@@ -67,25 +69,25 @@ class Sample:
         values = self._own(checks.positive(name, values), self.x_scale)
         return self.precision.cast(values / self.x_scale.unit)
 
-    def widths(self, smoothing: Any) -> AnyArray:
+    def widths(self, smoothing: Any) -> FloatArray:
         """Widths of the smoothed loss in standard units."""
         widths = self._own(checks.non_negative("smoothing", smoothing), self.y_scale)
         return self.precision.cast(widths / self.y_scale.unit)
 
-    def shown(self, points: AnyArray) -> np.ndarray:
+    def shown(self, points: FloatArray) -> np.ndarray:
         """Standard points as the caller would write them."""
         values = np.asarray(self.x_scale.undo(np.asarray(points, np.float64)))
         if self.epoch is None:
             return values
         return self.epoch + np.round(values * 1e6).astype("m8[us]")
 
-    def _own(self, values: AnyArray, scale: Scale) -> AnyArray:
+    def _own(self, values: FloatArray, scale: Scale) -> FloatArray:
         """The values in float64 if they can be scaled in it, and else in the sample's precision."""
         if is_traced(values) or namespace(scale) is not np:
             return self.precision.cast(values)
         return np.asarray(values, np.float64)
 
-    def table(self, length: int) -> tuple[Table, AnyArray]:
+    def table(self, length: int) -> tuple[Table, FloatArray]:
         """The rows sorted and padded to `length`, and the caller's number for each place."""
         xp = namespace(self.x)
         used = self.weight > 0
@@ -118,20 +120,11 @@ def read_sample(x: Any, y: Any, weights: Any, others: tuple[Any, ...] = ()) -> S
     if dates is not None:
         epoch = next(iter(np.sort(dates.ravel())), np.datetime64("NaT", "s"))
         x = (dates - epoch) / _SECOND
-    x, y = checks.not_infinite("x", x), checks.not_infinite("y", y)
-    weight = np.ones(x.shape) if weights is None else checks.weights(weights)
-    if x.ndim != 1 or not x.size or y.shape != x.shape or weight.shape != x.shape:
-        given = "" if weights is None else f", weights {weight.shape}"
-        raise ValueError(
-            f"x, y and weights must be vectors of one length, not x {x.shape}, y {y.shape}{given}. "
-            "Flatten a column with ravel(); fit several data sets with jax.vmap."
-        )
-    xp = precision.xp if is_traced(x, y, weight) else np
-    seen_x, seen_y, seen_weight = map(xp.asarray, (x, y, weight))
-    used = checks.complete_rows(~(xp.isfinite(seen_x) & xp.isfinite(seen_y)), seen_weight)
+    x = checks.not_infinite("x", x)
+    missing = ~(jnp.isfinite(x) if is_traced(x) else np.isfinite(np.asarray(x)))
+    y, y_scale, weight, used = read_response(y, weights, {"x": missing}, precision)
     x, x_scale = standardised(x, used, precision)
-    y, y_scale = standardised(y, used, precision, robust=True)
-    weight = precision.xp.where(used, precision.cast(weight), 0)
+    weight = precision.cast(weight)
     weight = weight / scale_of(precision.xp.append(weight, 0), np.ones(len(weight) + 1, bool)).unit
     x = precision.xp.where(precision.xp.isfinite(x), x, np.nan)
-    return Sample(x, precision.xp.where(used, y, 0), weight, x_scale, y_scale, epoch)
+    return Sample(x, y, weight, x_scale, y_scale, epoch)

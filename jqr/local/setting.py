@@ -1,15 +1,16 @@
 """A batch of curves to be fitted: the sample, and each curve's level, bandwidth and width."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, is_traced
+from jqr.core import checks
+from jqr.core.arguments import read_smoothing
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.io.model_file import storable
 from jqr.local.sample import Sample
 from jqr.local.sweep import Fits, Method, sweep
 
@@ -24,17 +25,17 @@ class Setting:
     """Everything that determines a batch of curves, in standard units."""
 
     sample: Sample
-    tau: AnyArray
-    bandwidth: AnyArray
-    smoothing: AnyArray | None  # None stands for the exact loss.
-    method: Method = field(metadata=STATIC)
+    tau: FloatArray
+    bandwidth: FloatArray
+    smoothing: FloatArray | None  # None stands for the exact loss.
+    method: Method = jax.tree.static()
 
     @property
     def batch(self) -> tuple[int, ...]:
         widths = {} if self.smoothing is None else {"smoothing": self.smoothing}
         return checks.common_shape(tau=self.tau, bandwidth=self.bandwidth, **widths)
 
-    def members(self) -> tuple[AnyArray, AnyArray, AnyArray | None]:
+    def members(self) -> tuple[FloatArray, FloatArray, FloatArray | None]:
         """The level, bandwidth and width of each curve, as vectors."""
         precision, batch = self.sample.precision, self.batch
         return jax.tree.map(
@@ -49,7 +50,7 @@ class Setting:
     def joined(self, *others: Any) -> "Setting":
         return replace(self, sample=self.sample.joined(*others))
 
-    def sweep(self, at: AnyArray | None = None, leave_out: bool = False) -> Fits:
+    def sweep(self, at: FloatArray | None = None, leave_out: bool = False) -> Fits:
         """The fits, shaped as the batch followed by the points."""
         shape = self.batch + (self.sample.x.shape if at is None else at.shape)
         if math.prod(shape) > MAX_FITS:
@@ -67,12 +68,11 @@ class Setting:
         return jax.tree.map(lambda values: values[:, real].reshape(shape + values.shape[2:]), fits)
 
 
-def read_widths(sample: Sample, method: Method, smoothing: Any) -> AnyArray | None:
+def read_widths(sample: Sample, method: Method, smoothing: Any) -> FloatArray | None:
     """`smoothing` in standard units, or None if it plainly means the exact loss."""
     if smoothing is None:
         return None
     widths = checks.non_negative("smoothing", smoothing)
     if not is_traced(widths) and not widths.shape and not np.asarray(widths):
         return None
-    checks.can_smooth(method.loss)
-    return sample.widths(widths)
+    return sample.widths(read_smoothing(method.loss, widths))

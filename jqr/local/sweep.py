@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import AnyArray, choose, constant, namespace, opaque, pick
-from jqr.local import derivatives
-from jqr.local.irls import Reweighted
+from jqr.core import checks
+from jqr.core.arrays import choose, constant, opaque, pick
+from jqr.core.dispatch import FloatArray, namespace, portable
+from jqr.core.losses import QUANTILE, Loss
+from jqr.core.parallel import check_mesh
+from jqr.io.model_file import storable
 from jqr.local.kernels import KERNELS, Kernel
-from jqr.local.lanes import Job, solve_all
-from jqr.local.layout import layout_for
-from jqr.local.lines import Estimate
-from jqr.local.newton import Newton
 from jqr.local.sample import Sample
-from jqr.local.screened import Expectile, Smoothed
-from jqr.local.simplex import Simplex
-from jqr.local.windows import NO_ROW, Target
-from jqr.losses import LOSSES
-from jqr.parallel import check_mesh
-from jqr.precision import portable
+from jqr.local.solvers import derivatives
+from jqr.local.solvers.irls import Reweighted
+from jqr.local.solvers.layout import layout_for
+from jqr.local.solvers.lines import Estimate
+from jqr.local.solvers.newton import Newton
+from jqr.local.solvers.scheduling import Job, solve_all
+from jqr.local.solvers.screened_newton import Expectile, Smoothed
+from jqr.local.solvers.simplex import Simplex
+from jqr.local.solvers.windows import NO_ROW, Target
 
 
 @storable
@@ -30,7 +30,7 @@ from jqr.precision import portable
 class Method:
     """The static choices of a local fit."""
 
-    loss: str = "quantile"
+    loss: Loss = QUANTILE
     kernel: str = "epanechnikov"
     degree: int = 1
     solver: str = "exact"
@@ -41,10 +41,9 @@ class Method:
 
     def __post_init__(self) -> None:
         check_mesh(self.mesh)
-        checks.one_of("loss", self.loss, LOSSES)
         checks.one_of("kernel", self.kernel, KERNELS)
         checks.one_of("degree", self.degree, (0, 1))
-        solvers = ("exact", "irls") if self.loss == "quantile" else ("exact",)
+        solvers = ("exact", "irls") if self.loss.kinked else ("exact",)
         checks.one_of("solver", self.solver, solvers)
 
     @property
@@ -62,19 +61,19 @@ class Certificate(NamedTuple):
     on the line count as above or below it. A constant has one row; the other is -1, with NaN.
     """
 
-    rows: AnyArray
-    multipliers: AnyArray
+    rows: FloatArray
+    multipliers: FloatArray
 
 
 class Fits(NamedTuple):
-    value: AnyArray
-    slope: AnyArray
-    converged: AnyArray
-    leverage: AnyArray
+    value: FloatArray
+    slope: FloatArray
+    converged: FloatArray
+    leverage: FloatArray
     certificate: Certificate | None
 
 
-def _exact(solver: Simplex, job: Job, place: AnyArray) -> Fits:
+def _exact(solver: Simplex, job: Job, place: FloatArray) -> Fits:
     """Rebuild each line from its pins, which also gives it its derivatives."""
     xp, table = namespace(job.table), job.table
     rows, multipliers = solve_all(solver, job)
@@ -96,7 +95,7 @@ def _exact(solver: Simplex, job: Job, place: AnyArray) -> Fits:
     return Fits(value, slope, converged, leverage, certificate)
 
 
-def _iterated(solver: Newton | Reweighted, job: Job, place: AnyArray) -> Fits:
+def _iterated(solver: Newton | Reweighted, job: Job, place: FloatArray) -> Fits:
     xp, targets = namespace(job.table), job.targets
     fit = Estimate(*solve_all(solver, job).swapaxes(0, 1))
     x, y, weight = pick(job.table[:3], slice(len(place)))
@@ -113,7 +112,7 @@ def _iterated(solver: Newton | Reweighted, job: Job, place: AnyArray) -> Fits:
     return Fits(fit.value, fit.slope, fit.converged > 0, leverage, None)
 
 
-def _solve(method: Method, job: Job, place: AnyArray) -> Fits:
+def _solve(method: Method, job: Job, place: FloatArray) -> Fits:
     """Send each member to its solver. A smoothing of None stands for zeros that are known to be.
 
     The leverages are those of the table's rows, each in the fit at its `place` among the points.
@@ -123,7 +122,7 @@ def _solve(method: Method, job: Job, place: AnyArray) -> Fits:
     width = xp.zeros_like(targets.tau) if plain else targets.smoothing
     rough = width == 0
     job = job._replace(targets=targets._replace(smoothing=xp.where(rough, 1, width)))
-    if method.loss == "expectile":
+    if method.loss.piecewise_quadratic:
         return _iterated(Expectile(*options), job, place)
 
     def unsmoothed() -> Fits:
@@ -141,7 +140,7 @@ def _solve(method: Method, job: Job, place: AnyArray) -> Fits:
     return choose(rough[:, None], unsmoothed()._replace(certificate=None), smooth)
 
 
-def _in_order(asked: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+def _in_order(asked: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
     """The points sorted, the place of each one asked for, and how many are not missing."""
     xp = namespace(asked)
     if xp is np:
@@ -157,10 +156,10 @@ def _in_order(asked: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
 @portable
 def sweep(
     sample: Sample,
-    tau: AnyArray,
-    bandwidth: AnyArray,
-    smoothing: AnyArray | None,
-    at: AnyArray | None,
+    tau: FloatArray,
+    bandwidth: FloatArray,
+    smoothing: FloatArray | None,
+    at: FloatArray | None,
     *,
     method: Method,
     leave_out: bool = False,

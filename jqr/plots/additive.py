@@ -10,10 +10,10 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
-from jqr import checks
+from jqr.core import checks
+from jqr.formula.model import Model
+from jqr.formula.reports import labels_of
 from jqr.plots import style
-from jqr.tables.model import Model
-from jqr.tables.reports import labels_of
 from jqr.terms.linear import Linear
 from jqr.terms.mrf import Field
 from jqr.terms.variables import canonical

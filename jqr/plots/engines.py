@@ -3,12 +3,12 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from jqr.additive.path import Path
-from jqr.arrays import AnyArray
+from jqr.additive.boosting.path import Path
+from jqr.core.dispatch import FloatArray
 from jqr.plots import style
 
 
-def plot_trace(draws: AnyArray, tau: AnyArray, name: str, ax: Axes | None) -> Axes:
+def plot_trace(draws: FloatArray, tau: FloatArray, name: str, ax: Axes | None) -> Axes:
     ax, levels = style.axes(ax), np.reshape(draws, (-1, *draws.shape[-2:]))
     for level, chains in zip(np.ravel(tau), levels, strict=True):
         for at, (chain, colour) in enumerate(zip(chains, style.colours(len(chains)), strict=True)):

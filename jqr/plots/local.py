@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 from matplotlib.axes import Axes
 
-from jqr.checks import FitWarning
+from jqr.core.checks import FitWarning
+from jqr.local.bandwidth.selection import Selection
 from jqr.local.result import LocalFit
-from jqr.local.selection import Selection
 from jqr.plots import style
 
 _POINTS = 400

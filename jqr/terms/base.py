@@ -1,11 +1,13 @@
 """What every engine asks of a term."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
-from jqr.arrays import STATIC, AnyArray, matmul, namespace, scatter_sum
+from jqr.core.arrays import matmul, scatter_sum
+from jqr.core.dispatch import FloatArray, namespace
 from jqr.terms.variables import Labels, Numbers, Variable
 
 # The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.
@@ -24,10 +26,10 @@ def check_size(name: str, size: int) -> None:
 class Rows(NamedTuple):
     """Row i holds `value[i]` in the columns `index[i]`, or in every column if that is None."""
 
-    index: AnyArray
-    value: AnyArray
+    index: FloatArray
+    value: FloatArray
 
-    def mean(self, weight: AnyArray, size: int) -> AnyArray:
+    def mean(self, weight: FloatArray, size: int) -> FloatArray:
         if self.index is None:
             return matmul(weight, self.value) / weight.sum()
         return scatter_sum(weight[None] * self.value.T, self.index.T, size) / weight.sum()
@@ -36,9 +38,9 @@ class Rows(NamedTuple):
 class Links(NamedTuple):
     """The entries of a penalty that are off its diagonal, in both triangles."""
 
-    row: AnyArray
-    column: AnyArray
-    value: AnyArray
+    row: FloatArray
+    column: FloatArray
+    value: FloatArray
 
 
 class Basis(NamedTuple):
@@ -49,11 +51,11 @@ class Basis(NamedTuple):
     term with one column for each label is too wide for that, and is fitted as it stands.
     """
 
-    diagonals: AnyArray  # (penalties, coordinates)
-    transform: AnyArray | None = None
+    diagonals: FloatArray  # (penalties, coordinates)
+    transform: FloatArray | None = None
     links: Links | None = None  # Of the only penalty of a wide term,
-    means: AnyArray | None = None  # which also has the square of each of these rows times g.
-    centre: AnyArray | None = None  # A mean row, whose effect is reported with the intercept.
+    means: FloatArray | None = None  # which also has the square of each of these rows times g.
+    centre: FloatArray | None = None  # A mean row, whose effect is reported with the intercept.
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,15 @@ class Term:
     """A kind of term gives its `rows` and its `basis`. Its variables hold the covariates."""
 
     variables: tuple[Variable, ...]
-    name: str = field(metadata=STATIC)
+    name: str = jax.tree.static()
 
     def rows(self) -> Rows:
         raise NotImplementedError
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         raise NotImplementedError
 
-    def settled(self, weight: AnyArray) -> Self:
+    def settled(self, weight: FloatArray) -> Self:
         """The term with its ranges and levels fixed by the rows that have weight."""
         return replace(self, variables=tuple(v.settled(weight) for v in self.variables))
 
@@ -81,13 +83,13 @@ class Term:
         pairs = zip(self.variables, new, strict=True)
         return replace(self, variables=tuple(variable.at(values) for variable, values in pairs))
 
-    def check_new(self, new: "Term", weight: AnyArray) -> None:
+    def check_new(self, new: "Term", weight: FloatArray) -> None:
         """Warn of rows of `new` about which those of the fit, with this weight, say nothing."""
 
     def cut(self, rows: slice) -> Self:
         return replace(self, variables=tuple(variable.cut(rows) for variable in self.variables))
 
-    def published(self, coefficients: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The coefficients in the caller's units, and what that adds to the intercept."""
         return coefficients, 0 * coefficients[..., 0]
 
@@ -110,7 +112,7 @@ class Term:
         every = (*values, *[np.ones(len(values[0]))] * self.multipliers)
         return self.at(every if len(every) > 1 else every[0]), values
 
-    def missing(self) -> AnyArray:
+    def missing(self) -> FloatArray:
         flags = [variable.missing() for variable in self.variables]
         if len({len(flag) for flag in flags}) > 1:
             raise ValueError(f"The covariates of {self.name} must be of one length.")

@@ -1,17 +1,17 @@
 """B-spline bases along one covariate, with their difference penalties."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, matmul, namespace
-from jqr.precision import Precision, portable
+from jqr.core import checks
+from jqr.core.arrays import matmul
+from jqr.core.dispatch import FloatArray, Precision, namespace, portable
+from jqr.io.model_file import storable
 from jqr.terms.base import Rows
 from jqr.terms.variables import Numbers
 
@@ -24,11 +24,11 @@ _MOST_FUNCTIONS = 1000
 class Margin:
     """Equal knots over the data's range, unless `knots` or a `period` is given (standard units)."""
 
-    knots: AnyArray | None
-    period: AnyArray | None
-    size: int = field(metadata=STATIC)
-    degree: int = field(metadata=STATIC)
-    order: int = field(metadata=STATIC)
+    knots: FloatArray | None
+    period: FloatArray | None
+    size: int = jax.tree.static()
+    degree: int = jax.tree.static()
+    order: int = jax.tree.static()
 
     @staticmethod
     def read(x: Numbers, k: int, degree: int, order: int, knots: Any, period: Any) -> "Margin":
@@ -65,26 +65,26 @@ class Margin:
         place = (values - low) / xp.where(high > low, high - low, 1) * spans
         return _on_steps(place, spans=spans, degree=self.degree)
 
-    def spectrum(self, x: Numbers) -> tuple[np.ndarray, AnyArray]:
+    def spectrum(self, x: Numbers) -> tuple[np.ndarray, FloatArray]:
         """If x does not vary, only the constant is left: the rest would fit rounding errors."""
         assert x.ends is not None
         values, vectors = _spectrum(self.size, self.order, self.period is not None)
         return values, vectors * ((x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0))[None]
 
 
-def _within(x: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
+def _within(x: FloatArray, low: FloatArray, high: FloatArray) -> FloatArray:
     """As `clip`, which would halve the derivative of a row that lies on an end."""
     xp = namespace(x, low, high)
     return xp.where(x < low, low, xp.where(x > high, high, x))
 
 
-def _band(first: AnyArray, values: AnyArray) -> Rows:
+def _band(first: FloatArray, values: FloatArray) -> Rows:
     """Consecutive functions from the `first` on, laid out with the rows last as a design is."""
     return Rows((first[None] + np.arange(len(values), dtype=np.int32)[:, None]).T, values.T)
 
 
 @portable
-def _on_knots(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
+def _on_knots(x: FloatArray, knots: FloatArray, *, degree: int) -> Rows:
     """The recurrence of Cox and de Boor. Past the end knots each function goes on as a line."""
     xp, size = namespace(x, knots), len(knots) - degree - 1
     inside = _within(x, knots[degree], knots[size])
@@ -105,7 +105,7 @@ def _on_knots(x: AnyArray, knots: AnyArray, *, degree: int) -> Rows:
 
 
 @portable
-def _on_steps(x: AnyArray, *, spans: int, degree: int) -> Rows:
+def _on_steps(x: FloatArray, *, spans: int, degree: int) -> Rows:
     """With knots at the whole numbers, every span has the same polynomials, which is quicker."""
     xp, inside = namespace(x), _within(x, 0, spans)
     span = xp.minimum(inside.astype(np.int32), spans - 1)
@@ -144,7 +144,7 @@ def _spectrum(size: int, order: int, cyclic: bool) -> tuple[np.ndarray, np.ndarr
     return values, np.hstack([powers, vectors[: size - free][::-1].T])
 
 
-def centred(vectors: AnyArray, rows: Rows, weight: AnyArray) -> AnyArray:
+def centred(vectors: FloatArray, rows: Rows, weight: FloatArray) -> FloatArray:
     """Shift each column so that its curve has mean zero. B-splines sum to one, so this is exact."""
     mean = rows.mean(weight, len(vectors))
     return vectors - (mean[:, None] * vectors).sum(0, keepdims=True)

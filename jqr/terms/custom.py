@@ -1,14 +1,14 @@
 """A term from the caller's own design matrix and penalty."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, is_traced
+from jqr.core import checks
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Rows, Term
 from jqr.terms.variables import Numbers
 
@@ -17,8 +17,8 @@ from jqr.terms.variables import Numbers
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Custom(Term):
-    values: tuple[float, ...] = field(metadata=STATIC)  # The penalty's eigenvalues,
-    vectors: AnyArray = None  # and its eigenvectors.
+    values: tuple[float, ...] = jax.tree.static()  # The penalty's eigenvalues,
+    vectors: FloatArray = None  # and its eigenvectors.
 
     def at(self, new: Any) -> Self:
         return super().at(_dense(new))
@@ -26,7 +26,7 @@ class Custom(Term):
     def rows(self) -> Rows:
         return Rows(None, self.variables[0].filled())
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         return Basis(np.array([self.values]), self.vectors)
 
     def grid(self) -> tuple[Self, list[np.ndarray]]:

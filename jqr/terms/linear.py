@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, is_traced, matmul, namespace
+from jqr.core import checks, text
+from jqr.core.arrays import matmul
+from jqr.core.dispatch import FloatArray, is_traced, namespace
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.variables import Labels, Numbers
 
@@ -20,9 +21,9 @@ from jqr.terms.variables import Labels, Numbers
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Linear(Term):
-    mean: AnyArray
+    mean: FloatArray
 
-    def settled(self, weight: AnyArray) -> Self:
+    def settled(self, weight: FloatArray) -> Self:
         (x,) = self.variables
         # Measured from a row that has weight, a constant column is exactly zero.
         origin = namespace(x.values, weight).asarray(x.filled())[weight.argmax()]
@@ -32,11 +33,11 @@ class Linear(Term):
     def rows(self) -> Rows:
         return Rows(None, self.variables[0].filled() - self.mean[None])
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         size = rows.value.shape[1]
         return Basis(np.zeros((0, size)), np.eye(size))
 
-    def published(self, coefficients: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:
         scale = self.variables[0].scale
         slopes = coefficients / scale.unit.reshape((1,) * (coefficients.ndim - 1) + (-1,))
         return slopes, -matmul(slopes, scale.undo(self.mean))
@@ -60,17 +61,17 @@ class Factor(Term):
     """An effect for each combination of the levels of its factors, which come first."""
 
     # Whether each factor's first level is its reference.
-    contrasts: tuple[bool, ...] = field(metadata=STATIC)
+    contrasts: tuple[bool, ...] = jax.tree.static()
 
     def rows(self) -> Rows:
         cell = 0
         for level in self.variables[: len(self.contrasts)]:
             cell = cell * len(level.labels) + level.filled()
-        index: AnyArray = cell
+        index: FloatArray = cell
         value = self.variables[-1].filled() if self.multipliers else np.ones(len(index))
         return Rows(index[:, None], value[:, None])
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         sizes = [len(level.labels) for level in self.variables[: len(self.contrasts)]]
         check_size(self.name, math.prod(sizes))
         blocks: Any = (
@@ -79,13 +80,13 @@ class Factor(Term):
         transform: Any = reduce(np.kron, blocks)
         return Basis(np.zeros((0, transform.shape[1])), transform)
 
-    def check_new(self, new: Term, weight: AnyArray) -> None:
+    def check_new(self, new: Term, weight: FloatArray) -> None:
         if len(self.contrasts) < 2 or is_traced(self, new, weight):
             return
         cells, asked = (np.ravel(term.rows().index) for term in (self, new))
         known = np.isin(asked, cells[np.asarray(weight)[: len(cells)] > 0]) | new.missing()
         if not known.all():
-            rows = checks.count((~known).sum(), "row")
+            rows = text.count((~known).sum(), "row")
             checks.warn(
                 f"The fit had no row with the levels of {self.name} that are in {rows} here. "
                 "Predictions for those are not determined by the data."

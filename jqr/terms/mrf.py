@@ -1,16 +1,16 @@
 """Markov random fields: effects of regions, drawn toward those of their neighbours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, is_traced
+from jqr.core import checks, text
+from jqr.core.dispatch import FloatArray, is_traced
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Links, Rows, Term, check_size
 from jqr.terms.variables import Labels, canonical, distinct, in_order
 
@@ -21,16 +21,16 @@ _SMALL_PART = 32  # Up to this many regions, the square of their mean is written
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Field(Term):
-    edges: tuple[tuple[int, int], ...] = field(metadata=STATIC)
+    edges: tuple[tuple[int, int], ...] = jax.tree.static()
 
-    def settled(self, weight: AnyArray) -> Self:
+    def settled(self, weight: FloatArray) -> Self:
         return self  # Regions without data stay on the map.
 
     def rows(self) -> Rows:
         codes = self.variables[0].filled()[:, None]
         return Rows(codes, np.ones(codes.shape))
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         size = len(self.variables[0].labels)
         return _penalty(self.edges, size)._replace(centre=rows.mean(weight, size))
 
@@ -96,7 +96,7 @@ def mrf(region: Any, neighbours: Any, *, regions: Any = None, name: str = "mrf")
         seen = in_order(distinct(name, region)[0])
         islands = in_order(set(seen) - set(labels))
         if islands and 2 * len(islands) <= len(seen):  # More than that is the wrong map.
-            checks.warn(f"No edge of {name} names {checks.listing(islands)}: taken as islands.")
+            checks.warn(f"No edge of {name} names {text.listing(islands)}: taken as islands.")
             labels = in_order(labels + islands)
     check_size(name, len(labels))
     code: dict[Any, int] = {label: place for place, label in enumerate(labels)}

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqr.archive import storable
-from jqr.arrays import AnyArray, is_traced, namespace
+from jqr.core.dispatch import FloatArray, is_traced, namespace
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Labels, Numbers
@@ -22,7 +22,7 @@ class PSpline(Term):
     def rows(self) -> Rows:
         return self.margin.rows(self.variables[0])
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         values, vectors = self.margin.spectrum(self.variables[0])
         return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
 
@@ -40,7 +40,7 @@ class Varying(Term):
         index, value = self.margin.rows(x)
         return Rows(index, value * by.filled()[:, None])
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         values, vectors = self.margin.spectrum(self.variables[0])
         unmultiplied = self.margin.rows(self.variables[0])
         return Basis(values[None], _with_constant(vectors, unmultiplied, weight))
@@ -63,7 +63,7 @@ class ByLevel(Term):
         index, value = self.margin.rows(x)
         return Rows(index + self.margin.size * level.filled()[:, None], value)
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         values, vectors = self.margin.spectrum(self.variables[0])
         count = len(self.variables[1].labels)
         check_size(self.name, count * self.margin.size)
@@ -73,7 +73,7 @@ class ByLevel(Term):
         return Basis(np.kron(np.eye(count), values)[:, 1:], transform[:, 1:])
 
 
-def _with_constant(vectors: AnyArray, rows: Rows, weight: AnyArray) -> AnyArray:
+def _with_constant(vectors: FloatArray, rows: Rows, weight: FloatArray) -> FloatArray:
     return namespace(rows, weight).hstack([vectors[:, :1], centred(vectors[:, 1:], rows, weight)])
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqr.archive import storable
-from jqr.arrays import AnyArray, namespace
+from jqr.core.dispatch import FloatArray, namespace
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Rows, Term
 from jqr.terms.variables import Labels, Numbers
 
@@ -21,7 +21,7 @@ class Random(Term):
         value = namespace(self).where(cluster.codes >= 0, by[0].filled() if by else 1.0, 0)
         return Rows(cluster.filled()[:, None], value[:, None])
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         return Basis(np.ones((1, len(self.variables[0].labels))))
 
     @property

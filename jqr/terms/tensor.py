@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqr.archive import storable
-from jqr.arrays import AnyArray, namespace
+from jqr.core.dispatch import FloatArray, namespace
+from jqr.io.model_file import storable
 from jqr.terms.base import Basis, Rows, Term, check_size
 from jqr.terms.bsplines import Margin, centred
 from jqr.terms.variables import Numbers
@@ -26,7 +26,7 @@ class Tensor(Term):
         shape = len(index), index.shape[1] * index.shape[2]
         return Rows(index.reshape(shape), value.reshape(shape))
 
-    def basis(self, rows: Rows, weight: AnyArray) -> Basis:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         values, vectors = zip(*map(Margin.spectrum, self.margins, self.variables), strict=True)
         diagonals = np.reshape(np.meshgrid(*values, indexing="ij"), (2, -1))
         products = namespace(vectors).kron(*vectors)

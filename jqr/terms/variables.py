@@ -2,17 +2,16 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jqr import checks
-from jqr.archive import storable
-from jqr.arrays import STATIC, AnyArray, is_traced, namespace
-from jqr.precision import Precision
-from jqr.scaling import Scale, scale_of
+from jqr.core import checks, text
+from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.scaling import Scale, scale_of
+from jqr.io.model_file import storable
 
 Label = int | float | str
 MISSING, UNSEEN = -1, -2
@@ -26,11 +25,11 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.0*|\.\d*[1-9])?")
 class Numbers:
     """A vector, or a matrix of columns. Dates count in days from 1970."""
 
-    values: AnyArray  # In standard units, with NaN where one is missing.
+    values: FloatArray  # In standard units, with NaN where one is missing.
     scale: Scale
-    ends: AnyArray | None  # The least and greatest value among the rows that have weight.
-    name: str = field(metadata=STATIC)
-    dated: bool = field(metadata=STATIC)
+    ends: FloatArray | None  # The least and greatest value among the rows that have weight.
+    name: str = jax.tree.static()
+    dated: bool = jax.tree.static()
 
     @staticmethod
     def read(name: str, values: Any, *, matrix: bool = False, scaled: bool = True) -> "Numbers":
@@ -55,18 +54,18 @@ class Numbers:
             raise ValueError(f"{self.name} must have {self.values.shape[1]} columns.")
         return replace(self, values=_standard(values, self.scale))
 
-    def settled(self, weight: AnyArray) -> "Numbers":
+    def settled(self, weight: FloatArray) -> "Numbers":
         if self.values.ndim == 2:
             return self
         xp, used = namespace(self.values, weight), weight > 0
         low, high = (xp.where(used, self.values, end) for end in (np.inf, -np.inf))
         return replace(self, ends=xp.where(used.any(), xp.stack([low.min(), high.max()]), 0))
 
-    def missing(self) -> AnyArray:
+    def missing(self) -> FloatArray:
         missing = ~namespace(self.values).isfinite(self.values)
         return missing.any(1) if missing.ndim == 2 else missing
 
-    def filled(self) -> AnyArray:
+    def filled(self) -> FloatArray:
         xp = namespace(self.values)
         if xp is np and not np.isnan(self.values).any():
             return self.values
@@ -75,7 +74,7 @@ class Numbers:
     def cut(self, rows: slice) -> "Numbers":
         return replace(self, values=self.values[rows])
 
-    def shown(self, standard: AnyArray) -> np.ndarray:
+    def shown(self, standard: FloatArray) -> np.ndarray:
         """Standard values as the caller would write them."""
         values = np.asarray(self.scale.undo(np.asarray(standard, np.float64)))
         return _EPOCH + np.round(values * 86_400).astype("m8[s]") if self.dated else values
@@ -89,7 +88,7 @@ def days(dates: np.ndarray) -> np.ndarray:
     return (dates - _EPOCH) / _DAY
 
 
-def _numbers(name: str, values: Any, matrix: bool) -> tuple[AnyArray, bool]:
+def _numbers(name: str, values: Any, matrix: bool) -> tuple[FloatArray, bool]:
     dates = checks.dates(values)
     values = checks.not_infinite(name, values if dates is None else days(dates))
     values = Precision.of([values]).cast(values)
@@ -100,7 +99,7 @@ def _numbers(name: str, values: Any, matrix: bool) -> tuple[AnyArray, bool]:
     return values, dates is not None
 
 
-def _standard(values: AnyArray, scale: Scale) -> AnyArray:
+def _standard(values: FloatArray, scale: Scale) -> FloatArray:
     return Scale(*(Precision.of([values, *scale]).cast(v)[None] for v in scale)).apply(values)
 
 
@@ -157,10 +156,10 @@ def in_order(labels: Any) -> tuple[Label, ...]:
 class Labels:
     """Each row's place among the labels, or MISSING, or UNSEEN."""
 
-    codes: AnyArray
-    labels: tuple[Label, ...] = field(metadata=STATIC)
-    name: str = field(metadata=STATIC)
-    closed: bool = field(metadata=STATIC)  # Whether a label that is not among them is an error.
+    codes: FloatArray
+    labels: tuple[Label, ...] = jax.tree.static()
+    name: str = jax.tree.static()
+    closed: bool = jax.tree.static()  # Whether a label that is not among them is an error.
 
     @staticmethod
     def read(name: str, values: Any, levels: Any = None, *, closed: bool = True) -> "Labels":
@@ -188,14 +187,14 @@ class Labels:
         unknown = in_order(label for label in found if label not in known)
         if unknown and self.closed:
             raise ValueError(
-                f"{self.name} holds {checks.listing(unknown)}, which the model does not know. "
-                f"It knows {checks.listing(self.labels)}."
+                f"{self.name} holds {text.listing(unknown)}, which the model does not know. "
+                f"It knows {text.listing(self.labels)}."
             )
         known[None] = MISSING
         codes = np.array([known.get(label, UNSEEN) for label in found], np.int32)
         return replace(self, codes=codes[places])
 
-    def _search(self, new: AnyArray) -> AnyArray:
+    def _search(self, new: FloatArray) -> FloatArray:
         if any(isinstance(label, str) for label in self.labels):
             raise ValueError(f"{self.name} is traced, so its labels must be numbers.")
         xp, order = namespace(new), np.argsort(self.labels).astype(np.int32)
@@ -204,7 +203,7 @@ class Labels:
         unknown = xp.where(xp.isnan(new) | self.closed, MISSING, UNSEEN).astype(np.int32)
         return xp.where(ranked[place] == new, xp.asarray(order)[place], unknown)
 
-    def settled(self, weight: AnyArray) -> "Labels":
+    def settled(self, weight: FloatArray) -> "Labels":
         """Without the labels that no weighted row has."""
         if is_traced(self.codes, weight):
             return self
@@ -214,13 +213,13 @@ class Labels:
         recoded[kept], recoded[MISSING] = np.arange(len(kept)), MISSING
         return replace(self, codes=recoded[codes], labels=tuple(self.labels[k] for k in kept))
 
-    def missing(self) -> AnyArray:
+    def missing(self) -> FloatArray:
         return self.codes == MISSING
 
     def cut(self, rows: slice) -> "Labels":
         return replace(self, codes=self.codes[rows])
 
-    def filled(self) -> AnyArray:
+    def filled(self) -> FloatArray:
         return namespace(self.codes).maximum(self.codes, 0)
 
 

@@ -9,9 +9,10 @@ from scipy import special
 
 import jqr
 from jqr import terms
-from jqr.additive import sampler
-from jqr.additive.posterior import mixing
+from jqr.additive.gibbs import sampler
+from jqr.additive.gibbs.draws import mixing
 from jqr.additive.task import read_task
+from jqr.core.losses import QUANTILE
 
 DATA = table()
 
@@ -30,7 +31,7 @@ def test_the_sampler_keeps_the_joint_distribution():
     ]
     with jax.enable_x64(True):
         problem = read_task(
-            "quantile", model, jnp.zeros(12), tau, None, None, np.tile([0.5, 1.5], 6)
+            QUANTILE, model, jnp.zeros(12), tau, None, None, np.tile([0.5, 1.5], 6)
         ).task.problem
         problem, size = jax.tree.map(jnp.asarray, problem), problem.design.shape.size
         start = sampler.Draw(jnp.cos(jnp.arange(size)), jnp.ones(()), jnp.ones(4))

@@ -3,7 +3,7 @@ import pytest
 
 import jqr
 from jqr import terms
-from jqr.additive import sandwich
+from jqr.additive.penalized import sandwich
 from jqr.simulate import scenario
 
 

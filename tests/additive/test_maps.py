@@ -9,9 +9,10 @@ from scipy import linalg
 
 import jqr
 from jqr import terms
-from jqr.additive.factor import factorise
-from jqr.additive.gram import gram
 from jqr.additive.task import read_task
+from jqr.core.losses import QUANTILE
+from jqr.linalg.cholesky import factorise
+from jqr.linalg.gram import gram
 from jqr.simulate import grid_edges
 
 # Grids of these shapes, in shuffled order. The third has no rows, and the last is an island.
@@ -47,7 +48,7 @@ def test_an_expectile_fit_and_its_degrees_of_freedom():
 
 
 def test_a_chain_draws_with_the_covariance_of_the_dense_factor():
-    problem = read_task("quantile", MODEL, Y, 0.5, None, None, None).task.problem
+    problem = read_task(QUANTILE, MODEL, Y, 0.5, None, None, None).task.problem
 
     @jax.jit
     def covariance(problem, lambdas):

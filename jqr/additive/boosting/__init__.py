@@ -1,0 +1,1 @@
+"""Componentwise gradient boosting."""

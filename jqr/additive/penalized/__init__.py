@@ -1,0 +1,1 @@
+"""Penalised estimation: Newton's method, the interior-point method and the choice of lambdas."""

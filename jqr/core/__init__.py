@@ -1,0 +1,1 @@
+"""What every engine shares: arguments, losses, dispatch between NumPy and JAX, derivatives."""

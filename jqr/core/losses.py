@@ -1,0 +1,173 @@
+"""The losses, as functions of the residual r, the level tau and a smoothing width in r's units.
+
+A new loss is a subclass of `Loss`, with an instance in `LOSSES`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, override
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from jqr.core import checks
+from jqr.core.arrays import weighted_mean
+from jqr.core.dispatch import FloatArray, namespace
+
+_NEWTON_STEPS = 30  # For the best constant. The asymmetric squared loss needs under ten.
+# Below this share of the total weight, a cumulative sum is taken to have reached tau.
+_ROUNDING = 1e-7
+
+
+def asymmetry[A: FloatArray](r: A, tau: FloatArray | float) -> A:
+    """w(r): tau at or above the curve, 1 - tau below it."""
+    return namespace(r, tau).where(r < 0, 1 - tau, tau)
+
+
+def normal_density[A: FloatArray](z: A) -> A:
+    """The standard normal density."""
+    return namespace(z).exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+
+
+@dataclass(frozen=True)
+class Loss(ABC):
+    """A convex loss rho(r), whose minimiser is the statistic at level tau.
+
+    Attributes:
+        name: What `loss=` calls it, and what a model file records.
+        symbol: The first letter of an output column, as in q0.9.
+        power: rho(c r) = c^power rho(r), which gives the units of a loss and of a lambda.
+        kinked: Whether rho is piecewise linear. Newton's method then needs a positive width, and
+            the exact minimiser is that of a linear program. Other losses ignore the width.
+        piecewise_quadratic: Whether the curvature depends only on the sign of r, so that a solver
+            need revisit only the rows that change sides.
+    """
+
+    name: ClassVar[str]
+    symbol: ClassVar[str]
+    power: ClassVar[int]
+    kinked: ClassVar[bool] = False
+    piecewise_quadratic: ClassVar[bool] = False
+
+    @abstractmethod
+    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        """rho(r), smoothed if there is a width."""
+
+    @abstractmethod
+    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        """The derivative of `value` in r."""
+
+    @abstractmethod
+    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        """The second derivative of `value` in r."""
+
+    def curvature_bound(self, r: Array, tau: Array, width: Array) -> Array:
+        """A curvature with which a Newton step cannot overshoot by much."""
+        return self.curvature(r, tau, width)
+
+    def best_constant(self, y: Array, tau: Array, weight: Array) -> Array:
+        """The c that minimises sum weight rho(y - c)."""
+
+        def newton_step(_: Array, c: Array) -> Array:
+            score, curvature = self.score(y - c, tau), self.curvature(y - c, tau)
+            return c + jnp.nan_to_num((weight * score).sum() / (weight * curvature).sum())
+
+        return lax.fori_loop(0, _NEWTON_STEPS, newton_step, weighted_mean(weight, y))
+
+    def inverse_curvature(self, r: Array, tau: Array, weight: Array) -> Array:
+        """1 / E rho''(r) near the minimiser: the step that turns a mean score into a shift."""
+        # From a level of 1/8 outward the floor binds: there a few rows hold all the curvature.
+        return 1 / jnp.maximum(weighted_mean(weight, self.curvature(r, tau)), 0.25)
+
+
+@dataclass(frozen=True)
+class CheckLoss(Loss):
+    """w(r) |r|, whose minimiser is the quantile (Koenker and Bassett 1978).
+
+    With a width h it is averaged over normal noise: r (tau - Phi(-r/h)) + h phi(r/h).
+    """
+
+    name: ClassVar[str] = "quantile"
+    symbol: ClassVar[str] = "q"
+    power: ClassVar[int] = 1
+    kinked: ClassVar[bool] = True
+
+    @override
+    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        xp = namespace(r, tau)
+        if width is None:
+            return xp.multiply(asymmetry(r, tau), abs(r))
+        return xp.multiply(r, self.score(r, tau, width)) + width * normal_density(r / width)
+
+    @override
+    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        xp = namespace(r, tau)
+        if width is None:
+            return xp.where(r < 0, tau - 1, tau)
+        return xp.subtract(tau, 0.5 * lax.erfc(r / width * math.sqrt(0.5)))
+
+    @override
+    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        assert width is not None
+        return namespace(r, width).divide(normal_density(r / width), width)
+
+    @override
+    def curvature_bound(self, r: Array, tau: Array, width: Array) -> Array:
+        """That of reweighted least squares, 1 / (2 |r|), up to the largest curvature 0.4 / h."""
+        return 0.5 / jnp.maximum(abs(r), 1.25 * width)
+
+    @override
+    def best_constant(self, y: Array, tau: Array, weight: Array) -> Array:
+        ordered, weights = lax.sort((y, weight), num_keys=1)
+        return ordered[(weights.cumsum() < tau * weights.sum() * (1 - _ROUNDING)).sum()]
+
+    @override
+    def inverse_curvature(self, r: Array, tau: Array, weight: Array) -> Array:
+        """1 / density, for normal residuals with this mean loss."""
+        most = 40 / jnp.minimum(tau, 1 - tau)  # It binds past level 0.003, where tails matter.
+        risk = weighted_mean(weight, self.value(r, tau))
+        return risk * jnp.minimum(normal_density(ndtri(tau)) ** -2, most)
+
+    def taylor(self, r: Array, tau: Array, width: Array, order: int) -> list[Array]:
+        """The coefficients of score(r - d width) in powers of d, up to `order`."""
+        z = jnp.clip(r / width, -40, 40)  # The density is 0 there, and the powers stay finite.
+        density = normal_density(z)
+        hermite = [jnp.ones_like(z), z]
+        for k in range(1, order - 1):
+            hermite.append(z * hermite[k] - k * hermite[k - 1])
+        later = [-density * hermite[k - 1] * (1 / math.factorial(k)) for k in range(1, order + 1)]
+        return [self.score(r, tau, width), *later]
+
+
+@dataclass(frozen=True)
+class ExpectileLoss(Loss):
+    """w(r) r^2, whose minimiser is the expectile (Newey and Powell 1987)."""
+
+    name: ClassVar[str] = "expectile"
+    symbol: ClassVar[str] = "e"
+    power: ClassVar[int] = 2
+    piecewise_quadratic: ClassVar[bool] = True
+
+    @override
+    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        return namespace(r, tau).multiply(asymmetry(r, tau), r) * r
+
+    @override
+    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        return namespace(r, tau).multiply(self.curvature(r, tau), r)
+
+    @override
+    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+        return 2 * namespace(r, tau).where(r < 0, 1 - tau, tau)
+
+
+QUANTILE, EXPECTILE = CheckLoss(), ExpectileLoss()
+LOSSES: dict[str, Loss] = {loss.name: loss for loss in (QUANTILE, EXPECTILE)}
+
+
+def loss_named(name: str) -> Loss:
+    """The loss that `loss=name` asks for."""
+    checks.one_of("loss", name, LOSSES)
+    return LOSSES[name]

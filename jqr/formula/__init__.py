@@ -1,0 +1,1 @@
+"""Additive models on tables: formulas, `Model` and its summaries."""

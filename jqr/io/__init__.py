@@ -1,0 +1,1 @@
+"""Files: delimited text, Parquet and the model file."""

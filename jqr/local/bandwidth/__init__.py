@@ -1,0 +1,1 @@
+"""Choosing a bandwidth: criteria, plug-in rules, the pilot and the automatic choice."""

@@ -1,0 +1,1 @@
+"""The solvers of local fits, and how a sweep is scheduled on them."""

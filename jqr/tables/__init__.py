@@ -1,1 +1,0 @@
-"""Models on tables: formulas, frames and files."""
