@@ -17,7 +17,7 @@ import peers
 from report import geometric_mean, table
 
 import jqr
-from jqr.simulate import CURVES, ERRORS, SCALES, Model, abberger
+from jqr.simulate import CURVES, ERRORS, SCALES, LocationScaleModel, abberger
 
 LEVELS = np.array([0.05, 0.5, 0.95])
 TASKS = {
@@ -93,7 +93,7 @@ def on_abberger(options):
 
 def additive_model(errors, n):
     """Two curves and a line, with a scale that follows the first covariate."""
-    return Model(
+    return LocationScaleModel(
         lambda rng: rng.uniform(size=(n, 3)),
         lambda x: CURVES["smooth"](x[:, 0]) + 4 * (x[:, 1] - 0.4) ** 2 + x[:, 2],
         lambda x: SCALES["growing"](x[:, 0]),

@@ -11,7 +11,7 @@ import numpy as np
 from report import table
 
 import jqr
-from jqr.simulate import CURVES, ERRORS, SCALES, Model
+from jqr.simulate import CURVES, ERRORS, SCALES, LocationScaleModel
 
 ENGINES = {
     "expectile": ("expectile", None, [0.05, 0.5, 0.95], 100),
@@ -30,7 +30,7 @@ NOISES = {
 def row(engine, noise, seed, repeats):
     loss, method, levels, samples = ENGINES[engine]
     errors, scale = NOISES[noise]
-    model = Model(
+    model = LocationScaleModel(
         lambda rng: rng.uniform(size=(1000, 2)),
         lambda x: CURVES["smooth"](x[:, 0]) + np.exp(-(((x[:, 1] - 0.5) / 0.2) ** 2)),
         lambda x: SCALES[scale](x[:, 0]),

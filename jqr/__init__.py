@@ -1,6 +1,6 @@
 """Exact, fast and differentiable quantile and expectile regression in JAX."""
 
-__lazy_modules__ = ["jqr.formula.model", "jqr.simulate"]
+__lazy_modules__ = ["jqr.formula.fit", "jqr.formula.model", "jqr.formula.saving", "jqr.simulate"]
 
 from importlib import import_module
 from types import ModuleType
@@ -16,7 +16,9 @@ from jqr.additive.result import AdditiveFit
 from jqr.core.checks import FitWarning
 from jqr.core.expectiles import distribution_expectile, expectile
 from jqr.core.parallel import for_each
-from jqr.formula.model import Model, fit, load
+from jqr.formula.fit import fit
+from jqr.formula.model import Model
+from jqr.formula.saving import load
 from jqr.local.bandwidth.selection import Selection, bandwidth_score, select_bandwidth
 from jqr.local.fit import local_expectile, local_quantile
 from jqr.local.result import LocalFit

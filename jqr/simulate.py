@@ -6,20 +6,27 @@
 np.float64(0.0)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy import optimize, stats
 
-Curve = Callable[[Any], Any]
+type Curve = Callable[[Any], Any]  # An elementwise function of a number or an array.
+type Seed = int | Sequence[int] | np.random.Generator
 
 
 @dataclass(frozen=True)
 class Errors:
-    """An error distribution, by its cdf and the integral of its cdf, E (t - error)+."""
+    """An error distribution.
+
+    Attributes:
+        draw: It gives n errors from a random generator.
+        cdf: P(error <= t).
+        shortfall: The lower partial moment E (t - error)+, which is the integral of the cdf.
+    """
 
     draw: Callable[[np.random.Generator, int], np.ndarray]
     cdf: Curve
@@ -27,9 +34,11 @@ class Errors:
 
     @cache  # noqa: B019  The few instances live as long as the module.
     def quantile(self, tau: float) -> float:
+        """The root of cdf(t) = tau."""
         return optimize.brentq(lambda t: self.cdf(t) - tau, -1e6, 1e6, xtol=1e-14)
 
     def expectile(self, tau: float) -> float:
+        """The root of tau E (error - t)+ = (1 - tau) E (t - error)+."""
         mean = 1e4 - self.shortfall(np.float64(1e4))
 
         def balance(t: float) -> float:
@@ -84,7 +93,7 @@ ERRORS = {
 
 
 @dataclass(frozen=True)
-class Model:
+class LocationScaleModel:
     """y = location(x) + scale(x) error, at the x that `design(rng)` gives.
 
     The oracles take curves whose last axis runs over `x`, and return a loss for each curve.
@@ -95,15 +104,18 @@ class Model:
     scale: Curve
     errors: Errors
 
-    def sample(self, seed: Any) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, seed: Seed) -> tuple[np.ndarray, np.ndarray]:
+        """One data set: x and y, each (rows,)."""
         rng = np.random.default_rng(seed)
         x = self.design(rng)
         return x, self.location(x) + self.scale(x) * self.errors.draw(rng, len(x))
 
     def quantile(self, x: np.ndarray, tau: float) -> np.ndarray:
+        """The true quantile of y at each x."""
         return self.location(x) + self.scale(x) * self.errors.quantile(tau)
 
     def expectile(self, x: np.ndarray, tau: float) -> np.ndarray:
+        """The true expectile of y at each x."""
         return self.location(x) + self.scale(x) * self.errors.expectile(tau)
 
     def ase(self, x: np.ndarray, curves: np.ndarray, tau: float) -> np.ndarray:
@@ -120,8 +132,25 @@ class Model:
         return self.aawe(x, curves, tau) - self.aawe(x, self.quantile(x, tau), tau)
 
 
-def abberger(model: int, n: int = 400, *, stretch: bool = False) -> Model:
-    """Abberger's Model I or II on x = 1..n. With `stretch`, x = 1..n spans what 1..400 did."""
+def abberger(model: int, n: int = 400, *, stretch: bool = False) -> LocationScaleModel:
+    """Abberger's simulation: exponential errors whose scale changes along x = 1..n.
+
+    Args:
+        model: 1, where the scale is periodic; or 2, where it grows exponentially.
+        n: The number of rows.
+        stretch: Let x = 1..n span what 1..400 does, so that only the sample size changes.
+
+    Returns:
+        The model, which gives samples and judges curves against the truth.
+
+    References:
+        Abberger, Penalizing function based bandwidth choice in nonparametric quantile regression.
+
+    Example:
+        >>> x, y = abberger(1).sample(seed=0)
+        >>> x.shape, y.shape
+        ((400,), (400,))
+    """
     if model not in (1, 2):
         raise ValueError(f"model must be 1 or 2, not {model!r}.")
     pace = 400 / n if stretch else 1
@@ -130,7 +159,9 @@ def abberger(model: int, n: int = 400, *, stretch: bool = False) -> Model:
         t = pace * x
         return 1 / (1.5 + np.sin(2 * np.pi * t / 100) if model == 1 else 10 * np.exp(-t / 200))
 
-    return Model(lambda _: np.arange(1.0, n + 1), np.zeros_like, scale, ERRORS["exponential"])
+    return LocationScaleModel(
+        lambda _: np.arange(1.0, n + 1), np.zeros_like, scale, ERRORS["exponential"]
+    )
 
 
 CURVES: dict[str, Curve] = {
@@ -145,20 +176,46 @@ SCALES: dict[str, Curve] = {
 }
 
 
-def scenario(n: int, curve: str, scale: str, errors: str, clustered: bool = False) -> Model:
-    """A model on x in [0, 1], from the names in `CURVES`, `SCALES` and `ERRORS`."""
+def scenario(
+    n: int, curve: str, scale: str, errors: str, clustered: bool = False
+) -> LocationScaleModel:
+    """A location-scale model on x in [0, 1].
+
+    Args:
+        n: The number of rows.
+        curve: The location: "smooth", "peaked" or "linear".
+        scale: "even", "growing" or "waving".
+        errors: "normal", "t3", "lognormal", "mixture" or "exponential".
+        clustered: Draw x in four clumps, and not uniformly.
+
+    Returns:
+        The model, which gives samples and judges curves against the truth.
+
+    Example:
+        >>> scenario(100, "linear", "even", "normal").quantile(np.array([0.5]), 0.5).round(6)
+        array([1.5])
+    """
 
     def design(rng: np.random.Generator) -> np.ndarray:
         if not clustered:
             return rng.uniform(size=n)
         return rng.choice([0.1, 0.4, 0.52, 0.9], n) + 0.2 * (rng.beta(3, 3, n) - 0.5)
 
-    return Model(design, CURVES[curve], SCALES[scale], ERRORS[errors])
+    return LocationScaleModel(design, CURVES[curve], SCALES[scale], ERRORS[errors])
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Children in districts, after Kneib's analysis: y = location + scale error, error skewed."""
+    """Children in districts, with y = location + scale error and a skewed error.
+
+    Attributes:
+        data: The columns, each (rows,). The response is "stunting".
+        edges: The pairs of neighbouring districts, (edges, 2).
+        polygons: Each district's outline, (4, 2).
+        formula: The model with every covariate.
+        location, scale: The truth at each row.
+        errors: Their distribution.
+    """
 
     data: dict[str, np.ndarray]
     edges: np.ndarray
@@ -168,7 +225,7 @@ class Survey:
     scale: np.ndarray
     errors: Errors
 
-    def truth(self, tau: float, loss: str = "quantile") -> np.ndarray:
+    def truth(self, tau: float, loss: Literal["quantile", "expectile"] = "quantile") -> np.ndarray:
         """The true quantile or expectile of each row."""
         return self.location + self.scale * getattr(self.errors, loss)(tau)
 
@@ -180,8 +237,25 @@ def grid_edges(height: int, width: int) -> np.ndarray:
     return np.concatenate([np.stack([a.ravel(), b.ravel()], 1) for a, b in pairs])
 
 
-def survey(seed: Any, n: int = 24_316) -> Survey:
-    """21 covariates, of which 5 are smooth and 6 have no effect, and a map of 440 districts."""
+def survey(seed: Seed, n: int = 24_316) -> Survey:
+    """A simulated survey of child nutrition, of the size and structure of Kneib's analysis.
+
+    It has 21 covariates, of which 5 are smooth and 6 have no effect, and a map of 440 districts.
+
+    Args:
+        seed: Of the random numbers.
+        n: The number of rows.
+
+    Returns:
+        The data, the map and the truth.
+
+    References:
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> survey(seed=0, n=100).truth(0.1).shape
+        (100,)
+    """
     rng, edges = np.random.default_rng(seed), grid_edges(20, 22)
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
     polygons = {d: square + np.array([d % 22, d // 22]) for d in range(440)}

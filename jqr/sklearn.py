@@ -1,119 +1,198 @@
 """scikit-learn regressors. With several levels, `predict` gives a column for each."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.linear_model import LinearRegression
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-import jqr
+from jqr.additive.engine import Engine
 from jqr.additive.fit import fit_terms
-from jqr.core.losses import loss_named
+from jqr.additive.penalized.engine import Penalized
+from jqr.additive.result import AdditiveFit
+from jqr.core.dispatch import FloatArray, compiled
+from jqr.core.losses import Loss, loss_named
+from jqr.formula.fit import fit as fit_formula
+from jqr.formula.model import Model
+from jqr.io.sheet import Table, as_sheet
+from jqr.local.fit import local_expectile, local_quantile
+from jqr.terms import linear, pspline
+from jqr.terms.mrf import Neighbours
 
-_FEW_VALUES = 10  # A column with fewer distinct values than this enters as a line.
+_FEW_VALUES = 10  # A column with fewer distinct values shows no curve, and enters as a line.
+# A kernel's weight vanishes at one bandwidth, so a row must be nearer than that to support a fit.
+_WITHIN_WINDOW = 0.99
+
+
+def _read_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
+    """A weight for each row, with the errors that scikit-learn's conventions ask for."""
+    if sample_weight is None or np.isscalar(sample_weight):
+        sample_weight = np.full(rows, 1 if sample_weight is None else sample_weight)
+    weight = check_array(
+        sample_weight,
+        ensure_2d=False,
+        dtype=np.float64,
+        ensure_non_negative=True,
+        input_name="sample_weight",
+    )
+    if weight.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape ({rows},), not {weight.shape}.")
+    if not weight.any():
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+    return weight
+
+
+@compiled
+def _best_constants(y: FloatArray, tau: FloatArray, weight: FloatArray, *, loss: Loss) -> jax.Array:
+    return jax.vmap(loss.best_constant, (None, 0, None))(*map(jax.numpy.asarray, (y, tau, weight)))
 
 
 class _Regressor(RegressorMixin, BaseEstimator):
-    tau: Any
+    tau: ArrayLike
     loss: str
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any
+        self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         loss_named(self.loss)
-        X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
-        return X, y, _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        columns, response = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
+        return columns, response, _read_weights(sample_weight, len(columns))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """D squared: the share of the best constant's loss that the fit removes, on average."""
-        y, tau = np.ravel(y).astype(float), np.ravel(self.tau)
-        weight = _check_sample_weight(sample_weight, y)
-        if self.loss == "quantile":
-            constant = np.quantile(y, tau, weights=weight, method="inverted_cdf")
-        else:
-            constant = jqr.expectile(y, tau, weights=weight)
-        fits = self.predict(X).reshape(len(y), -1), constant
-        left, whole = (weight @ loss_named(self.loss).value(y[:, None] - fit, tau) for fit in fits)
+    def score(
+        self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """D squared: the share of the best constant's loss that the fit removes.
+
+        It is averaged over the levels. For a quantile it is the R1 of Koenker and Machado (1999).
+        """
+        y, tau, loss = np.ravel(y).astype(float), np.ravel(self.tau), loss_named(self.loss)
+        weight = _read_weights(sample_weight, len(y))
+        fits = self.predict(X).reshape(len(y), -1), _best_constants(y, tau, weight, loss=loss)
+        left, whole = (weight @ loss.value(y[:, None] - fit, tau) for fit in fits)
         removed = np.where(whole > 0, 1 - left / np.where(whole > 0, whole, 1), left == 0)
         return float(removed.mean())
 
 
 class LocalRegressor(_Regressor):
-    """`jqr.local_quantile` or `jqr.local_expectile`, whose arguments it takes.
+    """Local polynomial quantile or expectile regression.
 
     Several columns are first reduced to one index, their least-squares combination. Past the
     data, or in a gap wider than the window, a prediction is that at the nearest row.
+
+    Args:
+        tau: A level, or a vector of them.
+        loss: "quantile" or "expectile".
+        bandwidth, smoothing, kernel, degree: As for `jqr.local_quantile`.
+
+    Attributes:
+        fit_: The `LocalFit` on the index.
+        direction_: Each column's coefficient in the index, (columns,).
+
+    References:
+        Yu and Jones (1998), Local linear quantile regression, JASA 93.
+
+    Example:
+        >>> X, y = [[0], [1], [2], [3], [4]], [1, 3, 99, 7, 9]
+        >>> LocalRegressor(bandwidth=10).fit(X, y).predict([[2]]).round(6)
+        array([5.])
     """
 
     def __init__(
         self,
-        tau: Any = 0.5,
+        tau: ArrayLike = 0.5,
         *,
         loss: str = "quantile",
-        bandwidth: Any = None,
-        smoothing: Any = None,
+        bandwidth: ArrayLike | None = None,
+        smoothing: ArrayLike | None = None,
         kernel: str = "epanechnikov",
         degree: int = 1,
     ) -> None:
         self.tau, self.loss, self.bandwidth = tau, loss, bandwidth
         self.smoothing, self.kernel, self.degree = smoothing, kernel, degree
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to X, (rows, columns), and y and the weights, (rows,)."""
         X, y, weight = self._read(X, y, sample_weight)
         self.direction_ = np.ones(1)
         if X.shape[1] > 1:
-            from sklearn.linear_model import LinearRegression
-
             self.direction_ = LinearRegression().fit(X, y, weight).coef_
         x = X @ self.direction_
         self.points_ = np.unique(x[weight > 0])
         options = {"kernel": self.kernel, "degree": self.degree, "weights": weight, "at": []}
         options |= {} if self.smoothing is None else {"smoothing": self.smoothing}
-        local: Any = jqr.local_quantile if self.loss == "quantile" else jqr.local_expectile
+        local: Any = local_quantile if loss_named(self.loss).kinked else local_expectile
         self.fit_ = local(x, y, self.tau, self.bandwidth, **options)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The curves at each row of X: (rows,), or (rows, levels)."""
         check_is_fitted(self)
         x = validate_data(self, X, reset=False, dtype=np.float64) @ self.direction_
         points = self.points_
         nearest = points[np.searchsorted((points[1:] + points[:-1]) / 2, x)]
         inside = (points[0] < x) & (x < points[-1])
-        inside &= abs(x - nearest) < 0.99 * self.fit_.bandwidth.min()
+        inside &= abs(x - nearest) < _WITHIN_WINDOW * self.fit_.bandwidth.min()
         return np.moveaxis(self.fit_.predict(np.where(inside, x, nearest)), -1, 0)
 
 
 class AdditiveRegressor(_Regressor):
-    """An additive model with a P-spline of `k` functions for each column that has values enough.
+    """Additive quantile or expectile regression, with a P-spline for each column.
 
-    With `formula`, such as "s(age) + sex", X is a frame and the model is `jqr.fit`'s. The other
-    arguments are those of `jqr.additive_quantile` and `jqr.fit`.
+    A column with fewer than ten distinct values enters as a line.
+
+    Args:
+        tau: A level, or a vector of them.
+        loss: "quantile" or "expectile".
+        formula: The terms, such as "s(age) + sex". X is then a frame, and the model is `jqr.fit`'s.
+        k: The number of B-splines for each column, without a formula.
+        method, lambdas, smoothing: As for `jqr.additive_quantile`.
+        neighbours: As for `jqr.fit`.
+
+    Attributes:
+        fit_: The `AdditiveFit`, or with a formula the `Model`.
+
+    References:
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> regressor = AdditiveRegressor().fit([[0], [1], [2], [3], [4]], [1, 3, 99, 7, 9])
+        >>> regressor.predict([[10]]).round(6)
+        array([21.])
     """
+
+    fit_: AdditiveFit | Model
 
     def __init__(
         self,
-        tau: Any = 0.5,
+        tau: ArrayLike = 0.5,
         *,
         loss: str = "quantile",
         formula: str | None = None,
-        method: Any = None,
+        method: Engine | None = None,
         k: int = 24,
-        lambdas: Any = None,
-        smoothing: Any = None,
-        neighbours: Any = None,
+        lambdas: ArrayLike | None = None,
+        smoothing: ArrayLike | None = None,
+        neighbours: Mapping[str, Neighbours] | None = None,
     ) -> None:
         self.tau, self.loss, self.formula, self.method = tau, loss, formula, method
         self.k, self.lambdas, self.smoothing, self.neighbours = k, lambdas, smoothing, neighbours
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        self.fit_: Any
+    def fit(
+        self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fit to X, (rows, columns), and y and the weights, (rows,)."""
         if self.formula is not None:
-            return self._fit_formula(X, y, sample_weight)
-        X, y, weight = self._read(X, y, sample_weight)
-        smooth = [len(np.unique(x[weight > 0])) >= _FEW_VALUES for x in X.T]
+            self.fit_ = self._fit_formula(X, y, sample_weight)
+            return self
+        columns, y, weight = self._read(X, y, sample_weight)
+        smooth = [len(np.unique(x[weight > 0])) >= _FEW_VALUES for x in columns.T]
         terms = [
-            jqr.terms.pspline(x, k=self.k) if s else jqr.terms.linear(x)
-            for x, s in zip(X.T, smooth, strict=True)
+            pspline(x, k=self.k) if is_smooth else linear(x)
+            for x, is_smooth in zip(columns.T, smooth, strict=True)
         ]
         lambdas = self.lambdas if any(smooth) else None
         self.fit_ = fit_terms(
@@ -121,23 +200,29 @@ class AdditiveRegressor(_Regressor):
         )
         return self
 
-    def _fit_formula(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        from jqr.io.sheet import as_sheet
-
-        validate_data(self, X, skip_check_array=True)
+    def _fit_formula(
+        self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None
+    ) -> Model:
+        table = validate_data(self, X, skip_check_array=True)
         method = self.method
         if self.lambdas is not None or self.smoothing is not None:
             if method is not None:
                 raise ValueError("With a formula, give lambdas and smoothing to the method.")
-            method = jqr.Penalized(lambdas=self.lambdas, smoothing=self.smoothing)
-        data = as_sheet(X).with_column("(y)", np.ravel(y))
-        formula = f"`(y)` ~ {str(self.formula).rpartition('~')[2]}"
-        options = {"loss": self.loss, "method": method, "neighbours": self.neighbours}
-        self.fit_ = jqr.fit(formula, data, self.tau, weights=sample_weight, **options)
-        return self
+            method = Penalized(lambdas=self.lambdas, smoothing=self.smoothing)
+        return fit_formula(
+            f"`(y)` ~ {str(self.formula).rpartition('~')[2]}",
+            as_sheet(table).with_column("(y)", np.ravel(y)),
+            self.tau,
+            loss=self.loss,
+            method=method,
+            neighbours=self.neighbours,
+            weights=sample_weight,
+        )
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike | Table) -> np.ndarray:
+        """The curves at each row of X: (rows,), or (rows, levels)."""
         check_is_fitted(self)
+        new: Any = X
         if self.formula is None:
-            X = list(validate_data(self, X, reset=False, dtype=np.float64).T)
-        return np.moveaxis(self.fit_.predict(X), -1, 0)
+            new = list(validate_data(self, X, reset=False, dtype=np.float64).T)
+        return np.moveaxis(np.asarray(self.fit_.predict(new)), -1, 0)

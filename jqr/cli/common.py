@@ -1,21 +1,27 @@
 """What the commands share: option types, checks on destinations, and output."""
 
+__lazy_modules__ = ["jqr.plots.additive", "matplotlib.figure"]
+
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Protocol
 
 import numpy as np
 from cyclopts import Parameter
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
-from jqr.io.model_file import replacing
+from jqr.core.losses import Loss
+from jqr.io.atomic import replacing
 from jqr.io.reading import STREAM
+from jqr.plots.additive import EffectPanel, plot_effects
 
 Numbers = Annotated[tuple[float, ...], Parameter(consume_multiple=True, negative=())]
 Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())]
 Stream = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 Output = Annotated[Path | None, Parameter(allow_leading_hyphen=True)]
-Loss = Literal["quantile", "expectile"]
+LossName = Literal["quantile", "expectile"]
 Decimal = Literal[".", ","] | None
 
 
@@ -42,25 +48,36 @@ def say(text: str, output: Path | None) -> None:
     print(text, file=sys.stderr if output == STREAM else sys.stdout)
 
 
-def curves(fit: Any, loss: str, new: Any, coverage: float | None) -> list[tuple[str, np.ndarray]]:
+class Predictor[New](Protocol):
+    """A fit of any kind, whose new rows are of type `New`."""
+
+    @property
+    def tau(self) -> ArrayLike: ...
+
+    def predict(self, new: New, /) -> ArrayLike: ...
+
+    def interval(self, new: New, /, *, coverage: float) -> tuple[ArrayLike, ArrayLike]: ...
+
+
+def curves[New](
+    fit: Predictor[New], loss: Loss, new: New, coverage: float | None
+) -> list[tuple[str, np.ndarray]]:
     """A column for each level, named as q0.9 is, and with `coverage` two more for its limits."""
     kinds = {"": fit.predict(new)}
     if coverage is not None:
         kinds["_lower"], kinds["_upper"] = fit.interval(new, coverage=coverage)
-    names = [f"{loss[0]}{level:g}{kind}" for kind in kinds for level in np.ravel(fit.tau)]
-    return list(zip(names, np.reshape(list(kinds.values()), (len(names), -1)), strict=True))
+    names = [f"{loss.symbol}{level:g}{kind}" for kind in kinds for level in np.ravel(fit.tau)]
+    return list(zip(names, np.array([*kinds.values()]).reshape(len(names), -1), strict=True))
 
 
-def draw(path: Path, fill: Callable[[Any], Any]) -> None:
-    from matplotlib.figure import Figure
-
+def draw(path: Path, fill: Callable[[Figure], object]) -> None:
+    """Write the figure that `fill` draws to a file."""
     figure = Figure(layout="constrained")
     fill(figure)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=150)
 
 
-def draw_effects(path: Path, model: Any, coverage: float | None) -> None:
-    from jqr.plots.additive import draw_all
-
-    draw(path, lambda figure: draw_all(figure, model, coverage or 0.95, None))
+def draw_effects(path: Path, panels: list[EffectPanel]) -> None:
+    """Write a figure of an additive model's terms to a file."""
+    draw(path, lambda figure: plot_effects(panels, figure))

@@ -1,15 +1,20 @@
 """`jqr fit`: an additive model from a file."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-import jqr
+from jqr.additive.boosting.engine import Boosting
+from jqr.additive.engine import Engine
+from jqr.additive.gibbs.engine import Gibbs
+from jqr.additive.penalized.engine import Penalized
 from jqr.cli import common
-from jqr.cli.common import Decimal, Loss, Names, Numbers, Output, Stream
+from jqr.cli.common import Decimal, LossName, Names, Numbers, Output, Stream
 from jqr.core import checks, text
-from jqr.formula import builders, reports
+from jqr.formula.columns import term_call
+from jqr.formula.effects import effects_table
+from jqr.formula.fit import fit as fit_formula
 from jqr.formula.parsing import Formula, parse
 from jqr.io.reading import read_sheet
 from jqr.io.sheet import folded
@@ -22,7 +27,7 @@ def fit(
     /,
     *,
     tau: Numbers = (0.1, 0.5, 0.9),
-    loss: Loss = "quantile",
+    loss: LossName = "quantile",
     method: Literal["penalized", "gibbs", "boosting"] = "penalized",
     save: Path | None = None,
     output: Output = None,
@@ -97,21 +102,30 @@ def fit(
     names = [*parsed.columns(), *(name for name in (weights, cluster, groups) if name)]
     sheet = read_sheet(file, names, decimal, date_format)
     edges = {column: _edges(path) for column, path in maps.items()}
-    columns = {"weights": weights, "cluster": cluster}
-    model = jqr.fit(formula, sheet, levels, loss=loss, method=engine, neighbours=edges, **columns)
+    model = fit_formula(
+        formula,
+        sheet,
+        levels,
+        loss=loss,
+        method=engine,
+        neighbours=edges,
+        weights=weights,
+        cluster=cluster,
+    )
     common.say(model.summary(), output)
     if plot is not None:
-        common.draw_effects(plot, model, interval)
+        common.draw_effects(plot, model.panels(interval or 0.95))
     if output is not None:
-        write_table(output, [*sheet.items(), *common.curves(model, loss, None, interval)])
+        curves = common.curves(model, model.fit.task.loss, None, interval)
+        write_table(output, [*sheet.items(), *curves])
     if effects is not None:
-        table = reports.effects(model, interval or 0.95, False)
+        table = effects_table(model.fit, model.cluster, interval or 0.95, simultaneous=False)
         write_table(effects, [(name, np.array(values)) for name, values in table.items()])
     if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
         model.save(save)
 
 
-def _engine(method: str, **options: dict[str, Any]) -> Any:
+def _engine(method: str, **options: dict[str, object]) -> Engine:
     """From the options of every method, which are None where they were not given."""
     given = {
         owner: {name: value for name, value in own.items() if value is not None}
@@ -120,12 +134,14 @@ def _engine(method: str, **options: dict[str, Any]) -> Any:
     for owner, own in given.items():
         if own and owner != method:
             raise ValueError(f"--{next(iter(own))} belongs to --method {owner}.")
-    return getattr(jqr, method.title())(**given[method])
+    ENGINES: dict[str, type] = {"penalized": Penalized, "gibbs": Gibbs, "boosting": Boosting}
+    return ENGINES[method](**given[method])
 
 
 def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
-    calls = (builders.checked(term[0]) for term in formula.terms if term[0].function == "mrf")
-    fields = [str(column) for _, (column,), _ in calls]
+    """The file of neighbours for each column that needs a map."""
+    calls = filter(None, map(term_call, formula.terms))
+    fields = [str(call.covariates[0]) for call in calls if call.syntax.needs_map]
     if len(given) != len(fields):
         raise ValueError(f"--neighbours needs a file for each of the {len(fields)} mrf() terms.")
     pairs = (item.partition("=") for item in given)
@@ -138,6 +154,7 @@ def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
 
 
 def _edges(path: Path) -> np.ndarray:
+    """The pairs of neighbouring regions in a file, (edges, 2)."""
     sheet = read_sheet(path, [])
     if len(sheet.header) != 2:
         raise ValueError(

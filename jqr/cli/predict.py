@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-import jqr
 from jqr.cli import common
 from jqr.cli.common import Decimal, Output, Stream
 from jqr.formula.model import Model
+from jqr.formula.saving import load
 from jqr.io.reading import STREAM, read_sheet
 from jqr.io.writing import write_table
+from jqr.local.result import LocalFit
 
 
 def predict(
@@ -38,20 +39,20 @@ def predict(
     """
     common.check_interval(interval)
     common.check_paths([model, file], plot, output)
-    fit = jqr.load(model)
+    fit = load(model)
     if isinstance(fit, Model):
         sheet = read_sheet(file, fit.parsed.columns(response=False), decimal, date_format)
-        columns = common.curves(fit, fit.loss, sheet, interval)
+        columns = common.curves(fit, fit.fit.task.loss, sheet, interval)
         if plot is not None:
-            common.draw_effects(plot, fit, interval)
-    elif not isinstance(fit, jqr.LocalFit):
+            common.draw_effects(plot, fit.panels(interval or 0.95))
+    elif not isinstance(fit, LocalFit):
         raise ValueError(f"{model} was fitted to arrays, and knows no columns. Use it in Python.")
     elif x is None:
         raise ValueError(f"{model} is a local fit. Name the column of its covariate with --x.")
     else:
         sheet = read_sheet(file, [x], decimal, date_format)
         points = sheet.numbers(x, dates=True)
-        columns = common.curves(fit, fit.setting.method.loss.name, points, interval)
+        columns = common.curves(fit, fit.setting.method.loss, points, interval)
         if plot is not None:
             common.draw(plot, lambda figure: fit.plot(figure.add_subplot(), coverage=interval))
     write_table(output or STREAM, [*sheet.items(), *columns])

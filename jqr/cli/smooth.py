@@ -7,7 +7,7 @@ import numpy as np
 
 import jqr
 from jqr.cli import common
-from jqr.cli.common import Decimal, Loss, Numbers, Output, Stream
+from jqr.cli.common import Decimal, LossName, Numbers, Output, Stream
 from jqr.core import checks, text
 from jqr.core.threads import progress
 from jqr.io.reading import read_sheet
@@ -36,7 +36,7 @@ def smooth(
     output: Output = None,
     plot: Path | None = None,
     save: Path | None = None,
-    loss: Loss = "quantile",
+    loss: LossName = "quantile",
     bandwidth: float | None = None,
     criterion: str | None = None,
     kernel: str = "epanechnikov",
@@ -143,7 +143,7 @@ def _curves(
     new = None
     if points is not None:
         at = new = at[0] + (at[-1] - at[0]) * np.linspace(0, 1, points)
-    curves = common.curves(group.fit, group.fit.setting.method.loss.name, new, coverage)
+    curves = common.curves(group.fit, group.fit.setting.method.loss, new, coverage)
     curves = [(name, values[first] if new is None else values) for name, values in curves]
     return [*([(by, np.full(len(at), group.label, object))] if by else []), (x, at), *curves]
 

@@ -1,48 +1,62 @@
-"""Additive models on tables."""
+"""The result of `jqr.fit`: an additive fit that knows its formula and its columns."""
+
+__lazy_modules__ = ["jqr.plots.additive", "matplotlib.axes", "matplotlib.figure"]
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
-from jqr.additive.boosting.engine import Boosting
 from jqr.additive.boosting.path import Path
-from jqr.additive.engine import Engine
-from jqr.additive.fit import fit_terms
 from jqr.additive.gibbs.draws import Draws
 from jqr.additive.result import AdditiveFit
 from jqr.core import checks
-from jqr.core.losses import loss_named
-from jqr.formula import builders, reports, summary
-from jqr.formula.builders import Reader
+from jqr.formula import calibration, effects, summary
+from jqr.formula.calibration import Residuals
+from jqr.formula.columns import ColumnEncoding, CovariateReader
 from jqr.formula.parsing import Formula, parse
 from jqr.io import model_file
-from jqr.io.sheet import Sheet, as_sheet, frame
-from jqr.terms.variables import Labels
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jqr.io.sheet import Table, as_sheet, frame
+from jqr.plots.additive import EffectPanel, Polygons, check_panel_count, plot_effect, plot_effects
+from jqr.terms.base import Covariates
 
 
 def _of_fit(name: str) -> Any:
     return property(lambda model: getattr(model.fit, name), doc=f"As `AdditiveFit.{name}`.")
 
 
-@model_file.storable
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
-    """A fitted formula. `new` is a frame or a dict of columns; by default, the rows of the fit.
+    """A fitted formula, as `jqr.fit` returns it.
 
-    Arrays have the shape of `tau` followed by the rows. `fit` is the `AdditiveFit` underneath.
+    In every method, `new` is a frame or a dict of columns; by default, the rows of the fit. Arrays
+    have the shape of `tau` followed by the rows.
+
+    Attributes:
+        formula: As it was given.
+        fit: The `AdditiveFit` underneath, whose arrays the model also has.
+        encoding: How each column is read.
+        cluster: The code of each row's cluster, if the fit was given any.
+        library: "pandas" or "polars", for the frames that the model returns.
+
+    References:
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> from jqr import fit
+        >>> model = fit("y ~ x", {"x": [0, 1, 2, 3, 4], "y": [1, 3, 99, 7, 9]})
+        >>> model.terms, model.score().round(6)
+        (['x'], np.float64(9.4))
     """
 
     formula: str
     fit: AdditiveFit
-    kinds: dict[str, bool]  # Whether each plain column holds labels.
-    origins: dict[str, float]  # Of the numbers in products that are not measured from 0.
+    encoding: ColumnEncoding
     cluster: np.ndarray | None
     library: str
 
@@ -57,16 +71,23 @@ class Model:
 
     @property
     def parsed(self) -> Formula:
+        """The formula's response and terms."""
         return parse(self.formula)
 
     @property
     def loss(self) -> str:
+        """The name of the loss, such as "quantile"."""
         return self.fit.task.loss.name
 
     @property
     def terms(self) -> list[str]:
         """Their names, in the order of `edf`."""
         return self.fit.task.structure.names
+
+    @property
+    def origins(self) -> dict[str, float]:
+        """What is subtracted from each number in an interaction that lies far from zero."""
+        return self.encoding.origins
 
     @cached_property
     def draws(self) -> Draws:
@@ -84,169 +105,148 @@ class Model:
             raise AttributeError(f"Only a model fitted with method=jqr.{method}() has that.")
         return details
 
-    def at_step(self, step: int) -> "Model":
+    def at_step(self, step: int) -> Self:
         """A boosted model as it stood after this many steps."""
         return replace(self, fit=self.path.at_step(step))
 
-    def _covariates(self, new: Any) -> list[Any] | None:
+    def _covariates(self, new: Table | None) -> list[Covariates] | None:
         if new is None:
             return None
-        reader = Reader(as_sheet(new), self.kinds, self.origins)
+        reader = CovariateReader(as_sheet(new), self.encoding)
         found = [reader.covariates(term) for term in self.parsed.terms]
         return [own[0] if len(own) == 1 else tuple(own) for own in found]
 
-    def _rows(self, values: np.ndarray, new: Any) -> np.ndarray:
-        """A model without terms cannot see how many new rows there are."""
+    def _for_each_row(self, values: ArrayLike, new: Table | None) -> np.ndarray:
+        """A fit without terms cannot see how many new rows there are."""
         if new is None or self.fit.terms:
-            return values
+            return np.asarray(values)
         return np.repeat(values, as_sheet(new).length, -1)
 
-    def predict(self, new: Any = None, *, rearrange: bool = True) -> np.ndarray:
-        """Levels are sorted so that they do not cross, unless `rearrange` is false."""
-        return self._rows(self.fit.predict(self._covariates(new), rearrange=rearrange), new)
+    def predict(self, new: Table | None = None, *, rearrange: bool = True) -> np.ndarray:
+        """The curves at each row, sorted so that they do not cross unless `rearrange` is false."""
+        return self._for_each_row(self.fit.predict(self._covariates(new), rearrange=rearrange), new)
 
     def interval(
-        self, new: Any = None, *, coverage: float = 0.95, simultaneous: bool = False
+        self, new: Table | None = None, *, coverage: float = 0.95, simultaneous: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Confidence limits for the true quantiles or expectiles; see `AdditiveFit.interval`."""
+        """Lower and upper confidence limits for the true curves; see `AdditiveFit.interval`."""
         lower, upper = self.fit.interval(
             self._covariates(new),
             coverage=coverage,
             simultaneous=simultaneous,
             cluster=self.cluster,
         )
-        return self._rows(lower, new), self._rows(upper, new)
+        return self._for_each_row(lower, new), self._for_each_row(upper, new)
 
-    def expected_shortfall(self, alpha: Any, new: Any = None) -> np.ndarray:
+    def expected_shortfall(self, alpha: ArrayLike, new: Table | None = None) -> np.ndarray:
         """The mean of the lowest share `alpha` of the response; see `AdditiveFit`'s."""
-        return self._rows(self.fit.expected_shortfall(alpha, self._covariates(new)), new)
+        return self._for_each_row(self.fit.expected_shortfall(alpha, self._covariates(new)), new)
 
-    def outcomes(
-        self, new: Any = None, weights: Any = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Which rows are complete, and their residuals and weights."""
-        if new is None and weights is not None:
-            raise ValueError("weights are for new rows; pass the data too.")
+    def residuals(self, new: Table | None = None, weights: ArrayLike | None = None) -> Residuals:
+        """Which rows are complete, and their residuals from `predict` and their weights."""
         if new is None:
+            if weights is not None:
+                raise ValueError("weights are for new rows; pass the data too.")
             y, weight = self.fit.task.response()
             residual, used = y - self.predict(), weight > 0
         else:
             sheet = as_sheet(new)
-            residual = _response(self.parsed, sheet) - self.predict(sheet)
-            weight = _column(sheet, weights, "numbers")
-            weight = np.ones(sheet.length) if weight is None else checks.weights(weight)
+            residual = CovariateReader(sheet).response(self.parsed.response) - self.predict(sheet)
+            weights = sheet.numbers(weights) if isinstance(weights, str) else weights
+            weight = np.asarray(
+                checks.weights(np.ones(sheet.length) if weights is None else weights)
+            )
             missing = np.isnan(residual).reshape(self.tau.size, -1).any(0)
-            used = checks.complete_rows(missing, weight)
-        return used, residual[..., used], weight[used]
+            used = np.asarray(checks.complete_rows(missing, weight))
+        return Residuals(used, residual[..., used], weight[used])
 
-    def score(self, new: Any = None, *, weights: Any = None) -> np.ndarray:
-        """Each level's mean loss; lower is better. `weights` are those of the `new` rows."""
-        _, residual, weight = self.outcomes(new, weights)
+    def score(self, new: Table | None = None, *, weights: ArrayLike | None = None) -> np.ndarray:
+        """Each level's mean loss, in the shape of `tau`; lower is better.
+
+        `weights` are those of the `new` rows: a column, or an array.
+        """
+        _, residual, weight = self.residuals(new, weights)
         return np.average(self.fit.task.loss.value(residual, self.tau[..., None]), -1, weight)
 
     def effects(self, *, coverage: float | None = 0.95, simultaneous: bool = False) -> Any:
-        """A tidy frame of each term's effect on a grid, with limits unless `coverage` is None.
+        """Each term's effect on a grid. The effect of a linear term is its slope.
 
-        Its columns are term, tau, x and x2 (numeric covariates; dates count in days from 1970),
-        level (labels), effect, lower and upper. The effect of a linear term is its slope.
+        Args:
+            coverage: That of the confidence limits, or None to leave them out.
+            simultaneous: Whether the limits hold over a term's whole grid at once.
+
+        Returns:
+            A tidy frame with the columns term, tau, x and x2 (numeric covariates; dates count in
+            days from 1970), level (labels), effect, lower and upper.
         """
-        return frame(reports.effects(self, coverage, simultaneous), self.library)
+        columns = effects.effects_table(self.fit, self.cluster, coverage, simultaneous)
+        return frame(columns, self.library)
 
-    def check(self, by: str | None = None, new: Any = None, *, bins: int = 10) -> Any:
-        """A frame of the share of rows below each curve, in bins of a covariate or of the fit.
+    def check(self, by: str | None = None, new: Table | None = None, *, bins: int = 10) -> Any:
+        """The share of rows below each curve, which should be near tau in every bin.
 
-        It should be near tau in every bin; `z` is its distance from that in standard errors. For
-        expectiles the rows count by the size of their residuals, which makes the same true.
+        For expectiles the rows count by the size of their residuals, which makes the same true.
+
+        Args:
+            by: The column to bin by; by default, the mean of the curves.
+            new: Rows with a response; by default, those of the fit.
+            bins: How many, of about equal size. A column of labels has one for each label.
+
+        Returns:
+            A frame with the columns tau, bin, rows, below, and z, which is the distance of that
+            share from tau in standard errors.
         """
-        return frame(reports.calibration(self, by, new, bins), self.library)
+        residuals = self.residuals(new)
+        if by is None:
+            covariate = self.predict(new).reshape(self.tau.size, -1).mean(0)
+        elif new is None:
+            covariate = calibration.own_covariate(self.fit, self.parsed, by)
+        else:
+            covariate = calibration.new_covariate(as_sheet(new), by)
+        loss = self.fit.task.loss
+        columns = calibration.calibration_table(loss, self.tau, residuals, covariate, bins)
+        return frame(columns, self.library)
 
     def summary(self) -> str:
-        return summary.summary(self)
+        """For each level: the parametric estimates with 95% limits, and each term's edf."""
+        return summary.summary(repr(self), self.fit, self.cluster)
+
+    def panels(self, coverage: float | None, polygons: Polygons | None = None) -> list[EffectPanel]:
+        """The arrays that `plot` draws, for every term."""
+        check_panel_count(len(self.terms))
+        return [self._panel(index, coverage, polygons) for index in range(len(self.terms))]
+
+    def _panel(self, index: int, coverage: float | None, polygons: Polygons | None) -> EffectPanel:
+        return effects.effect_panel(self.fit, self.parsed, index, self.cluster, coverage, polygons)
 
     def plot(
         self,
         term: str | None = None,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         *,
         coverage: float | None = 0.95,
-        polygons: Any = None,
-    ) -> Any:
-        """Draw every term in a new figure and return it, or one `term` and return its axes.
+        polygons: Polygons | None = None,
+    ) -> Figure | Axes:
+        """Draw the effects of the terms.
 
-        `polygons` maps each region of a field to its outline, (points, 2), or to a list of them.
+        Args:
+            term: One of `terms`; by default, all of them.
+            ax: Where to draw one term; by default, in a new figure.
+            coverage: That of the confidence limits, or None to leave them out.
+            polygons: For each region of a field, its outline, (points, 2), or a list of them.
+
+        Returns:
+            The new figure of all the terms, or the axes of one.
         """
-        from jqr.plots.additive import plot_model
-
-        return plot_model(self, term, ax, coverage, polygons)
+        if term is None and ax is None:
+            return plot_effects(self.panels(coverage, polygons))
+        term = self.terms[0] if term is None and len(self.terms) == 1 else term
+        checks.one_of("term", term, self.terms)
+        return plot_effect(self._panel(self.terms.index(str(term)), coverage, polygons), ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
         model_file.write(path, self)
 
     def __repr__(self) -> str:
-        return summary.overview(self)
-
-
-def _response(formula: Formula, sheet: Sheet) -> np.ndarray:
-    values = Reader(sheet, {}, {}).read(formula.response, "numbers")
-    return checks.numbers(str(formula.response), values)
-
-
-def _column(sheet: Sheet, given: Any, holds: str) -> Any:
-    return getattr(sheet, holds)(given) if isinstance(given, str) else given
-
-
-def fit(
-    formula: str,
-    data: Any,
-    tau: Any = 0.5,
-    *,
-    loss: str = "quantile",
-    method: Engine | None = None,
-    neighbours: Mapping[str, Any] | None = None,
-    weights: Any = None,
-    cluster: Any = None,
-) -> Model:
-    """Fit a structured additive quantile or expectile model to a table.
-
-    Args:
-        formula: Such as "y ~ s(age) + sex + mrf(district)"; see the guide to additive models.
-        data: A pandas or polars frame, or a dict of columns. Incomplete rows are dropped.
-        tau: The levels.
-        loss: "quantile" or "expectile".
-        method: `Penalized()`, the default; `Gibbs()`; or `Boosting()`.
-        neighbours: For each column in an `mrf`, its map in a form that `jqr.terms.mrf` takes.
-        weights: A column, or an array.
-        cluster: A column, or an array. Intervals then allow for dependence within its clusters.
-
-    Example:
-        >>> model = fit("y ~ x", {"x": [0, 1, 2, 3, 4], "y": [1, 3, 99, 7, 9]})
-        >>> model.predict({"x": [10]}).round(6)
-        array([21.])
-    """
-    tau, parsed, sheet = checks.levels(tau), parse(formula), as_sheet(data)
-    if not sheet.length:
-        raise ValueError("The data have no rows.")
-    if neighbours is not None and not isinstance(neighbours, Mapping):
-        raise ValueError('neighbours must name its column, as in neighbours={"district": edges}.')
-    reader, y = Reader(sheet, {}, {}), _response(parsed, sheet)
-    terms = builders.build(parsed, reader, neighbours or {})
-    if cluster is not None:
-        cluster = Labels.read("cluster", _column(sheet, cluster, "labels")).codes
-        if cluster.shape != y.shape:
-            raise ValueError("cluster must have a label for each row.")
-        y, cluster = np.where(cluster < 0, np.nan, y), np.maximum(cluster, 0)
-    if isinstance(method, Boosting):
-        method = replace(method, groups=_column(sheet, method.groups, "labels"))
-    found = fit_terms(
-        loss_named(loss), terms, y, tau, None, None, _column(sheet, weights, "numbers"), method
-    )
-    return Model(formula, found, reader.kinds, reader.origins, cluster, sheet.library)
-
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Open a file that the `save` of a `Model`, `AdditiveFit` or `LocalFit` wrote."""
-    found = model_file.read(path)
-    if not hasattr(found, "predict"):
-        raise ValueError(f"{path} holds no model.")
-    return found
+        return summary.overview(self.formula, self.fit, self.residuals(), self.score())

@@ -4,6 +4,8 @@ Column names are swapped for plain tokens first, so that dots, accents and Pytho
 no trouble to either parser.
 """
 
+__lazy_modules__ = ["formulaic.parser", "formulaic.parser.types"]
+
 import ast
 import math
 import operator
@@ -12,15 +14,21 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
+from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import Factor
 
 from jqr.core import checks, text
 
+type Constant = int | float | tuple[Constant, ...]
+type Value = np.ndarray | float
+
 _NUMPY = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos", "tanh")
-FUNCTIONS: dict[str, Callable[..., Any]] = {"I": np.positive} | {f: getattr(np, f) for f in _NUMPY}
-_OPERATORS: dict[type, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Value]] = {"I": np.positive} | {
+    f: getattr(np, f) for f in _NUMPY
+}
+_OPERATORS: dict[type, Callable[..., Value]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -32,6 +40,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _TOKEN = re.compile(
     r"`([^`]+)`|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|([^\W\d][\w.]*)(\s*[(=])?|(\S)"
 )
+# Limits on a formula's characters and on its expanded terms, which keep parsing to seconds.
 _LONGEST, _MOST_TERMS = 20_000, 2_000
 
 
@@ -59,6 +68,7 @@ class Part:
         return called.id if isinstance(called, ast.Name) else None
 
     def arguments(self) -> tuple[list["Part"], dict[str, "Part"]]:
+        """Those of a call: the positional ones, and the named ones."""
         assert isinstance(self.node, ast.Call)
         named = {str(keyword.arg): self._part(keyword.value) for keyword in self.node.keywords}
         return list(map(self._part, self.node.args)), named
@@ -72,7 +82,7 @@ class Part:
         names = (node for node in nodes if isinstance(node, ast.Name) and node not in unread)
         return [str(self._part(node).column) for node in names]
 
-    def constant(self) -> Any:
+    def constant(self) -> Constant:
         """A number, or a tuple of them. Whole numbers stay whole."""
         if isinstance(self.node, ast.Tuple | ast.List):
             return tuple(self._part(item).constant() for item in self.node.elts)
@@ -85,7 +95,8 @@ class Part:
         value = float(self.evaluate(refuse))
         return int(value) if value.is_integer() else value
 
-    def evaluate(self, column: Callable[[str], Any]) -> Any:
+    def evaluate(self, column: Callable[[str], Value]) -> Value:
+        """Do the arithmetic, with `column` to give each column by its name."""
         node = self.node
         if self.column is not None:
             return column(self.column)
@@ -105,7 +116,7 @@ class Part:
         values = [checks.numbers(str(part), part.evaluate(column)) for part in parts]
         with np.errstate(all="ignore"):
             result = apply(*values)
-        broken = np.flatnonzero(~np.isfinite(result) & ~np.isnan(sum(values)))
+        broken = np.flatnonzero(~np.isfinite(result) & ~np.isnan(np.asarray(sum(values, 0.0))))
         if broken.size:
             rows = text.count(broken.size, "row")
             raise ValueError(f"{self} is not finite in {rows}. Shift the column, or drop them.")
@@ -114,6 +125,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Formula:
+    """A parsed formula. The intercept is not among its terms."""
+
     response: Part
     terms: tuple[tuple[Part, ...], ...]  # Each is the product of its parts.
 
@@ -124,6 +137,7 @@ class Formula:
 
 
 def _tokens(text: str) -> tuple[str, tuple[str, ...]]:
+    """The formula with its columns renamed v0, v1 and so on, and their real names."""
     columns: dict[str, int] = {}
 
     def swap(match: re.Match[str]) -> str:
@@ -168,16 +182,17 @@ def _check_expansion(code: str) -> None:
 
 def _expand(code: str, columns: tuple[str, ...]) -> list[list[tuple[Part, ...]]]:
     """The terms of each side."""
-    from formulaic.parser import DefaultFormulaParser as Parser
 
-    def part(factor: Any) -> Part:
+    def part(factor: Factor) -> Part:
         return Part(ast.parse(factor.expr.strip(), mode="eval").body, columns)
 
-    sides = Parser(feature_flags=Parser.FeatureFlags.TWOSIDED).get_terms(code)
+    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
+    sides = parser.get_terms(code)
     return [[tuple(map(part, term.factors)) for term in side] for side in (sides.lhs, sides.rhs)]
 
 
-def parse(text: Any) -> Formula:
+def parse(text: str) -> Formula:
+    """The response and the terms of a formula, with its operators expanded."""
     if not isinstance(text, str) or len(text) > _LONGEST:
         raise ValueError(f'The formula must be text like "y ~ s(x)", up to {_LONGEST:,} long.')
     return _parse(text)

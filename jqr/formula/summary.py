@@ -1,96 +1,111 @@
-"""What a model says of itself in text."""
+"""The text of a model's repr and of its summary."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jqr.additive.result import AdditiveFit
 from jqr.core import text
-from jqr.formula.reports import labels_of, share_below
-from jqr.terms.linear import Factor, Linear
+from jqr.core.dispatch import FloatArray
+from jqr.formula.calibration import Residuals, share_below
+from jqr.formula.effects import grid_labels
 
-if TYPE_CHECKING:
-    from jqr.formula.model import Model
+_MOST_LEVELS, _MOST_LAMBDAS = 12, 4  # Shown for one term, so that a summary fits on a screen.
 
-_MOST_LEVELS, _MOST_LAMBDAS = 12, 4  # Shown for one term.
+type _BatchIndex = tuple[int, ...]
 
 
-class Text(str):
+class Summary(str):
     """Text that a prompt or a notebook shows as it is."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-class _Estimate(NamedTuple):
+class _ParametricEstimate(NamedTuple):
+    """A coefficient and the half-width of its 95% interval, both with the shape of tau."""
+
     name: str
-    value: np.ndarray
-    half_width: np.ndarray | None
-
-    def row(self, member: tuple[int, ...]) -> list[Any]:
-        value = self.value[member]
-        if self.half_width is None:
-            return [self.name, value, "", ""]
-        return [self.name, value, value - self.half_width[member], value + self.half_width[member]]
+    value: FloatArray
+    half_width: FloatArray | None
 
 
-def _table(header: list[str], rows: Any) -> list[str]:
-    def shown(cell: Any) -> str:
-        return cell if isinstance(cell, str) else f"{cell:.4g}"
-
-    text = [header, *(list(map(shown, row)) for row in rows)]
-    first, *others = (max(map(len, column)) for column in zip(*text, strict=True))
-    lines = ([row[0].ljust(first), *map(str.rjust, row[1:], others)] for row in text)
-    return ["  ".join(line).rstrip() for line in lines]
-
-
-def overview(model: "Model") -> str:
-    _, residual, weight = model.outcomes()
-    method, rows = type(model.fit.method).__name__, text.count(len(weight), "row")
+def overview(formula: str, fit: AdditiveFit, residuals: Residuals, score: np.ndarray) -> str:
+    """The formula, and a line for each level with its mean loss, calibration and convergence."""
+    loss, tau = fit.task.loss, np.asarray(fit.tau)
+    method, rows = type(fit.method).__name__, text.count(len(residuals.weight), "row")
     columns = {
-        "tau": model.tau,
-        "loss": model.score(),
-        "below": share_below(model, residual, weight)[0],
-        "edf": model.edf.sum(-1) + 1,
-        **({"smoothing": model.smoothing} if model.smoothing.any() else {}),
-        "converged": np.where(model.converged, "yes", "NO"),
+        "tau": tau,
+        "loss": score,
+        "below": share_below(loss, tau, residuals.residual, residuals.weight).share,
+        "edf": fit.edf.sum(-1) + 1,
+        **({"smoothing": fit.smoothing} if fit.smoothing.any() else {}),
+        "converged": np.where(fit.converged, "yes", "NO"),
     }
-    table = _table(list(columns), zip(*map(np.ravel, columns.values()), strict=True))
-    return "\n".join([model.formula, f"Additive {model.loss} model of {rows} ({method})", *table])
+    table = text.table({heading: np.ravel(values) for heading, values in columns.items()})
+    return "\n".join([formula, f"Additive {loss.name} model of {rows} ({method})", *table])
 
 
-def _estimates(model: "Model") -> list[_Estimate]:
+def _parametric_estimates(
+    fit: AdditiveFit, cluster: np.ndarray | None
+) -> list[_ParametricEstimate]:
     """The intercept, slopes and levels, without reference levels."""
-    found = [_Estimate("(intercept)", model.coefficients[..., 0], None)]
-    for place, (name, term) in enumerate(zip(model.terms, model.fit.terms, strict=True)):
-        if isinstance(term, Linear | Factor):
-            grid, values, half = model.fit.effect(place, cluster=model.cluster)
+    found = [_ParametricEstimate("(intercept)", fit.coefficients[..., 0], None)]
+    for index, (name, term) in enumerate(zip(fit.task.structure.names, fit.terms, strict=True)):
+        if term.parametric:
+            grid, values, half = fit.effect(index, cluster=cluster)
             assert half is not None
             found += [
-                _Estimate(f"{name} {label}".strip(), values[..., at], half[..., at])
-                for at, label in enumerate(labels_of(grid))
+                _ParametricEstimate(f"{name} {label}".strip(), values[..., at], half[..., at])
+                for at, label in enumerate(grid_labels(grid))
                 if values[..., at].any() or not label
             ][:_MOST_LEVELS]
     return found
 
 
-def _terms(model: "Model", notes: dict[str, Any], member: tuple[int, ...]) -> list[str]:
-    rows, names = [], model.terms
-    for at, place in enumerate(model.fit.task.structure.places):
-        lambdas = model.lambdas[member][list(place.penalties)]
-        shown = (f"{value:.3g}" for value in lambdas[:_MOST_LAMBDAS] if not np.isnan(value))
-        listed = ", ".join(shown) + " ..." * (len(lambdas) > _MOST_LAMBDAS)
-        rows.append([names[at], *(column[at][member] for column in notes.values()), listed])
-    last = "" if np.isnan(model.lambdas).all() else "lambda"
-    return _table(["term", *notes, last], rows) if rows else []
+def _estimates_table(
+    tau: float, estimates: list[_ParametricEstimate], level: _BatchIndex
+) -> list[str]:
+    def limits(sign: int) -> list[object]:
+        return [
+            "" if own.half_width is None else own.value[level] + sign * own.half_width[level]
+            for own in estimates
+        ]
+
+    return text.table(
+        {
+            f"tau = {tau:g}": [own.name for own in estimates],
+            "estimate": [own.value[level] for own in estimates],
+            "2.5%": limits(-1),
+            "97.5%": limits(1),
+        }
+    )
 
 
-def summary(model: "Model") -> Text:
-    details, estimates = model.fit.details, _estimates(model)
-    notes = {"edf": np.moveaxis(model.edf, -1, 0)}
-    notes |= details.notes() if hasattr(details, "notes") else {}
-    lines = [overview(model)]
-    for member in np.ndindex(model.tau.shape):
-        header = [f"tau = {model.tau[member]:g}", "estimate", "2.5%", "97.5%"]
-        lines += ["", *_table(header, (estimate.row(member) for estimate in estimates))]
-        lines += _terms(model, notes, member)
-    return Text("\n".join(lines))
+def _listed(lambdas: np.ndarray) -> str:
+    shown = (f"{value:.3g}" for value in lambdas[:_MOST_LAMBDAS] if not np.isnan(value))
+    return ", ".join(shown) + " ..." * (len(lambdas) > _MOST_LAMBDAS)
+
+
+def _terms_table(
+    fit: AdditiveFit, notes: Mapping[str, Sequence[FloatArray]], level: _BatchIndex
+) -> list[str]:
+    structure = fit.task.structure
+    columns: dict[str, Iterable[object]] = {"term": structure.names, "edf": fit.edf[level]}
+    columns |= {heading: [own[level] for own in by_term] for heading, by_term in notes.items()}
+    if not np.isnan(np.asarray(fit.lambdas)).all():
+        lambdas = np.asarray(fit.lambdas[level])
+        columns["lambda"] = [_listed(lambdas[list(own.penalties)]) for own in structure.places]
+    return text.table(columns) if fit.terms else []
+
+
+def summary(heading: str, fit: AdditiveFit, cluster: np.ndarray | None) -> Summary:
+    """The heading, and for each level a table of parametric estimates and a table of terms."""
+    details, estimates = fit.details, _parametric_estimates(fit, cluster)
+    notes = details.notes() if hasattr(details, "notes") else {}
+    lines = [heading]
+    for level in np.ndindex(fit.tau.shape):
+        lines += ["", *_estimates_table(float(fit.tau[level]), estimates, level)]
+        lines += _terms_table(fit, notes, level)
+    return Summary("\n".join(lines))

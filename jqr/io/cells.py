@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 import numpy as np
 
@@ -70,9 +69,9 @@ def _dates(spelling: str | None, cells: list[str]) -> list[datetime]:
     return found
 
 
-def _readings(
-    cells: list[str], read: Callable[[Any, list[str]], list[Any]], ways: Iterable[Any], kind: str
-) -> dict[Any, list[Any]]:
+def _readings[Way, T](
+    cells: list[str], read: Callable[[Way, list[str]], list[T]], ways: Iterable[Way], kind: str
+) -> dict[Way, list[T]]:
     """What each way of reading that accepts every cell makes of them."""
     tried = {way: read(way, cells) for way in ways}
     furthest = max(map(len, tried.values()))
@@ -81,7 +80,8 @@ def _readings(
     return {way: values for way, values in tried.items() if len(values) == len(cells)}
 
 
-def _agreed(cells: list[str], readings: dict[Any, list[Any]], cure: str) -> list[Any]:
+def _agreed[Way, T](cells: list[str], readings: dict[Way, list[T]], cure: str) -> list[T]:
+    """The values, if every way of reading the cells gives the same ones."""
     first, *others = readings.values()
     for other in others:
         for cell, one, another in zip(cells, first, other, strict=True):
@@ -90,7 +90,8 @@ def _agreed(cells: list[str], readings: dict[Any, list[Any]], cure: str) -> list
     return first
 
 
-def _convert(column: list[str], read: Callable[[list[str]], list[Any]], dtype: str) -> np.ndarray:
+def _convert[T](column: list[str], read: Callable[[list[str]], list[T]], dtype: str) -> np.ndarray:
+    """Read each different cell once. Missing ones become NaN or NaT."""
     cells = [cell for cell in dict.fromkeys(column) if cell.casefold() not in MISSING]
     values = dict(zip(cells, read(cells), strict=True))
     return np.array(list(map(values.get, column)), dtype)

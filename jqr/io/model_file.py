@@ -8,10 +8,7 @@ version, and a migration in `read`.
 import dataclasses
 import json
 import os
-import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -19,6 +16,7 @@ import jax
 import numpy as np
 
 from jqr.core.dispatch import is_traced
+from jqr.io.atomic import replacing
 
 VERSION = 1
 _CLASSES: dict[str, type] = {}
@@ -34,20 +32,6 @@ def storable[T: type](cls: T) -> T:
     assert cls.__name__ not in _CLASSES
     _CLASSES[cls.__name__] = cls
     return cls
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to write, which takes the place of `path` only if all goes well."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {path.parent}.")
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".jqr-") as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        os.replace(draft, path)
 
 
 def _field_names(record: Any) -> list[str]:

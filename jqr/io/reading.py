@@ -1,5 +1,7 @@
 """Reading tables from delimited text and Parquet."""
 
+__lazy_modules__ = ["duckdb"]
+
 import csv
 import glob
 import io
@@ -10,6 +12,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
+import duckdb
 import numpy as np
 
 from jqr.io import cells
@@ -44,8 +47,6 @@ def _unreadable(source: object, kind: str, error: Exception) -> ValueError:
 
 
 def _parquet(path: Path) -> Sheet:
-    import duckdb
-
     try:
         with duckdb.connect() as connection:
             return as_sheet(connection.read_parquet(glob.escape(str(path.resolve()))).df())
@@ -62,16 +63,16 @@ def _find_header(text: str, names: Sequence[str]) -> tuple[str, int]:
     """The separator, and the number of rows above the header."""
     wanted = set(map(folded, names))
 
-    def promise(row: list[str]) -> tuple[int, ...]:
+    def header_score(row: list[str]) -> tuple[int, ...]:
         words = sum(any(map(str.isalpha, cell)) for cell in row) if names else 0
         return len(wanted & set(map(folded, row))), words, sum(map(bool, row))
 
-    promises = {
-        (mark, at): promise(row)
+    scores = {
+        (mark, at): header_score(row)
         for mark in _SEPARATORS
         for at, row in enumerate(islice(_split(text, mark, False), _PREAMBLE if names else 3))
     }
-    return max(promises, key=promises.__getitem__)
+    return max(scores, key=scores.__getitem__)
 
 
 def _delimited(source: str, text: str, names: Sequence[str]) -> Sheet:

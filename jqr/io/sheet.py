@@ -1,5 +1,7 @@
 """Named columns from a frame or a file, read as numbers, dates or labels on demand."""
 
+__lazy_modules__ = ["narwhals", "narwhals.typing"]
+
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,32 +9,50 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import narwhals as nw
 import numpy as np
+from narwhals.typing import IntoDataFrame
+from numpy.typing import ArrayLike
 
 from jqr.core import checks, text
+from jqr.core.labels import canonical
 from jqr.io import cells
-from jqr.terms.variables import canonical
 
 _FEW = 20  # Distinct values, up to which a column of figures in an unread spelling is a factor.
 
 
 def folded(name: object) -> str:
+    """A name without differences of case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table whose columns are converted only when a model asks for them.
+
+    Attributes:
+        source: What messages call the table.
+        header: The names of the columns.
+        column: It gives the raw values of the column at an index.
+        length: The number of rows.
+        rows: For a text file, each row's number in it, not counting blank lines.
+        likely_decimal: The decimal mark that the rest of the file points to, if any.
+        decimal, date_format: What the user said of the file's spelling.
+        categories: It gives a categorical column's labels, which are [] if they have no chosen
+            order, and None for any other column.
+        library: "pandas" or "polars", for the frames that a model hands back.
+    """
+
     source: str
     header: list[str]
     column: Callable[[int], np.ndarray]
     length: int
-    rows: Sequence[int] | None = None  # In a file, each row's number, not counting blank lines.
+    rows: Sequence[int] | None = None
     likely_decimal: str | None = "."
     decimal: str | None = None
     date_format: str | None = None
-    # A categorical column's labels, which are none if they have no chosen order.
-    categories: Callable[[int], Sequence[Any] | None] = field(default=lambda place: None)
-    library: str = "pandas"  # For the frames that a model hands back.
+    categories: Callable[[int], Sequence[object] | None] = field(default=lambda place: None)
+    library: str = "pandas"
 
     def find(self, name: str) -> int:
         """A column by its name, or failing that by its name in another case."""
@@ -64,7 +84,7 @@ class Sheet:
         ]
 
     @contextmanager
-    def _blaming(self, name: str, text: list[str], hint: str = "") -> Iterator[None]:
+    def _locating_errors(self, name: str, text: list[str], hint: str = "") -> Iterator[None]:
         try:
             yield
         except cells.CellError as error:
@@ -81,8 +101,8 @@ class Sheet:
             return values
         text = self._text(values)
         if text is None:
-            return checks.not_infinite(name, values)
-        with self._blaming(name, text, hint):
+            return np.asarray(checks.not_infinite(name, values))
+        with self._locating_errors(name, text, hint):
             if dates and self._kind(text) == "dates":
                 return cells.dates(text, self.date_format)
             return cells.numbers(text, self.decimal, self.likely_decimal)
@@ -126,12 +146,15 @@ class Sheet:
 
         return replace(self, header=[*self.header, name], column=column)
 
-    def levels(self, name: str) -> Sequence[Any] | None:
+    def levels(self, name: str) -> Sequence[object] | None:
         """The order that a categorical column gives its labels."""
         return self.categories(self.find(name))
 
 
-def as_sheet(data: Any) -> Sheet:
+type Table = Mapping[str, ArrayLike] | IntoDataFrame | Sheet
+
+
+def as_sheet(data: Table) -> Sheet:
     """From a mapping of columns, or any frame that narwhals knows."""
     if isinstance(data, Sheet):
         return data
@@ -142,9 +165,7 @@ def as_sheet(data: Any) -> Sheet:
     return Sheet("The data", list(map(str, data)), columns.__getitem__, length)
 
 
-def _of_frame(data: Any) -> Sheet:
-    import narwhals as nw
-
+def _of_frame(data: IntoDataFrame) -> Sheet:
     try:
         frame = nw.from_native(data, eager_only=True)
     except TypeError:
@@ -161,7 +182,7 @@ def _of_frame(data: Any) -> Sheet:
             return np.array(series.to_list(), object)
         return values
 
-    def categories(place: int) -> Sequence[Any] | None:
+    def categories(place: int) -> Sequence[object] | None:
         """Those of polars come in no chosen order, unless they are an Enum."""
         series = named(names[place])
         kind = series.dtype
@@ -176,8 +197,8 @@ def _of_frame(data: Any) -> Sheet:
     return Sheet("The data", header, column, len(frame), categories=categories, library=library)
 
 
-def _array(values: Any) -> np.ndarray:
-    if np.ma.isMaskedArray(values):
+def _array(values: ArrayLike) -> np.ndarray:
+    if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.nan, values.data.astype(object))
     dates = checks.dates(values)
     array = np.asarray(values) if dates is None else dates
@@ -186,7 +207,6 @@ def _array(values: Any) -> np.ndarray:
     return array
 
 
-def frame(columns: Mapping[str, Any], library: str) -> Any:
-    import narwhals as nw
-
+def frame(columns: Mapping[str, ArrayLike], library: str) -> Any:
+    """The columns as a pandas or a polars frame."""
     return nw.from_dict(columns, backend="polars" if library == "polars" else "pandas").to_native()

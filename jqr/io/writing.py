@@ -1,19 +1,23 @@
 """Writing tables, so that text stays text and a failure spares the old file."""
 
+__lazy_modules__ = ["duckdb", "pandas"]
+
 import csv
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+import duckdb
 import numpy as np
+import pandas as pd
 
 from jqr.io import cells
-from jqr.io.model_file import replacing
+from jqr.io.atomic import replacing
 from jqr.io.reading import STREAM
 
-Columns = Sequence[tuple[str, np.ndarray]]
-_FORMULA_STARTS = tuple("=+-@\t\r")  # In a spreadsheet.
+type Columns = Sequence[tuple[str, np.ndarray]]
+_FORMULA_STARTS = tuple("=+-@\t\r")  # A spreadsheet would evaluate such a cell.
 
 
 def _cell(value: object) -> object:
@@ -40,9 +44,6 @@ def _delimited(file: TextIO, columns: Columns, separator: str) -> None:
 
 
 def _parquet(path: Path, columns: Columns) -> None:
-    import duckdb
-    import pandas as pd
-
     table = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
     with duckdb.connect() as connection:
         connection.from_df(table).write_parquet(str(path))

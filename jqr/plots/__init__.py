@@ -1,1 +1,1 @@
-"""Figures. Matplotlib loads with this package, on the first plot."""
+"""Figures of plain arrays. Other packages import these files lazily, since they load Matplotlib."""

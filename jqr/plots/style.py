@@ -1,37 +1,45 @@
 """What all figures share."""
 
+__lazy_modules__ = ["matplotlib.pyplot"]
+
 import math
 from collections.abc import Iterator
 
-import matplotlib
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.pyplot import figure as pyplot_figure
 
 DIVERGING = "PuOr_r"  # Its two ends stay apart under every common kind of colour blindness.
+_SINGLE_PANEL = 7, 4.5  # Inches, which fit the width of a page.
 _MOST_DOTS = 20_000  # Beyond this a cloud shows nothing more, and only slows the drawing.
 
 
-def axes(ax: Axes | None) -> Axes:
-    if ax is None:
-        from matplotlib import pyplot
+def new_figure() -> Figure:
+    """An empty figure that pyplot will show."""
+    return pyplot_figure(figsize=_SINGLE_PANEL, layout="constrained")
 
-        ax = pyplot.subplots(figsize=(7, 4.5), layout="constrained")[1]
+
+def axes(ax: Axes | None) -> Axes:
+    """The axes without their top and right edges; those of a new figure if `ax` is None."""
+    ax = new_figure().add_subplot() if ax is None else ax
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
 def colours(count: int) -> np.ndarray:
     """An ordered palette that survives colour blindness and greyscale."""
-    return matplotlib.colormaps["viridis"](np.linspace(0, 0.85, count) if count > 1 else [0.25])
+    return colormaps["viridis"](np.linspace(0, 0.85, count) if count > 1 else [0.25])
 
 
 def by_level(tau: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each member and its colour, from the lowest level up."""
+    """Each level's index and colour, from the lowest level up."""
     return zip(np.argsort(tau), colours(len(tau)), strict=True)
 
 
 def band(ax: Axes, x: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: np.ndarray) -> None:
+    """Shade a confidence band."""
     ax.fill_between(x, lower, upper, color=colour, alpha=0.18, linewidth=0)
 
 
@@ -58,7 +66,7 @@ def panels(figure: Figure, count: int, *, share_y: bool = False) -> list[Axes]:
     """Size a figure for this many axes, and lay them out."""
     across = math.ceil(count**0.5)
     down = math.ceil(count / across)
-    figure.set_size_inches((7, 4.5) if count == 1 else (4 * across, 3 * down))
+    figure.set_size_inches(_SINGLE_PANEL if count == 1 else (4 * across, 3 * down))
     first = figure.add_subplot(down, across, 1)
     others = (
         figure.add_subplot(down, across, at + 1, sharey=first if share_y else None)

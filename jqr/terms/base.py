@@ -1,21 +1,31 @@
-"""What every engine asks of a term."""
+"""The interface of a term: its block of the design matrix, and its constraints and penalties."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core.arrays import matmul, scatter_sum
-from jqr.core.dispatch import FloatArray, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
+from jqr.io.documents import Document
 from jqr.terms.variables import Labels, Numbers, Variable
+
+type Covariates = (
+    ArrayLike | Sequence[ArrayLike]
+)  # An array, or one for each of a term's variables.
+type Holds = Literal["numbers", "labels", "either"]
 
 # The normal equations are dense in these coordinates: 8,000 take 512 MB for each of a few copies.
 MAX_CORE = 8_000
+# Points along each axis of the grid on which an effect is shown: enough to look smooth in a plot.
 _CURVE_POINTS, _SURFACE_POINTS = 100, 30
 
 
 def check_size(name: str, size: int) -> None:
+    """Refuse a term or a model with too many coefficients for dense normal equations."""
     if size > MAX_CORE:
         raise ValueError(
             f"{name} has {size:,} coefficients, and the limit is {MAX_CORE:,} outside the largest "
@@ -24,96 +34,198 @@ def check_size(name: str, size: int) -> None:
 
 
 class Rows(NamedTuple):
-    """Row i holds `value[i]` in the columns `index[i]`, or in every column if that is None."""
+    """A term's block of the design matrix, with the same number of stored entries in each row.
 
-    index: FloatArray
+    Attributes:
+        index: The column of each entry, (rows, entries); or None if the block is dense.
+        value: The entries, (rows, entries).
+    """
+
+    index: IntArray | None  # type: ignore[assignment]  # It hides the method of a tuple.
     value: FloatArray
 
     def mean(self, weight: FloatArray, size: int) -> FloatArray:
+        """The weighted mean of each of the block's `size` columns."""
         if self.index is None:
             return matmul(weight, self.value) / weight.sum()
         return scatter_sum(weight[None] * self.value.T, self.index.T, size) / weight.sum()
 
 
 class Links(NamedTuple):
-    """The entries of a penalty that are off its diagonal, in both triangles."""
+    """The off-diagonal entries of a sparse penalty matrix, in both triangles."""
 
-    row: FloatArray
-    column: FloatArray
+    row: IntArray
+    column: IntArray
     value: FloatArray
 
 
 class Basis(NamedTuple):
-    """The coordinates in which a term is fitted, and its penalties in them.
+    """The coordinates in which a term is fitted, and its penalties in those coordinates.
 
-    Most terms give a `transform`, from these coordinates to their coefficients, that applies their
-    constraints and makes their penalties diagonal. That keeps digits however large lambda is. A
-    term with one column for each label is too wide for that, and is fitted as it stands.
+    Most terms are reparameterised so that their constraints hold and their penalties are diagonal,
+    which keeps the normal equations accurate however large lambda is. A term with a column for each
+    of many labels is too wide for that: its coordinates are its coefficients.
+
+    Attributes:
+        diagonals: The diagonal of each penalty, (penalties, coordinates). It cannot be traced.
+        transform: The matrix that turns coordinates into coefficients, (coefficients, coordinates);
+            or None for a wide term.
+        links: The off-diagonal entries of a wide term's only penalty.
+        means: Rows m, (means, coordinates). That penalty also has (m'g)^2 for each.
+        centre: The mean row of a wide term. Its effect is reported with the intercept.
     """
 
-    diagonals: FloatArray  # (penalties, coordinates)
+    diagonals: FloatArray
     transform: FloatArray | None = None
-    links: Links | None = None  # Of the only penalty of a wide term,
-    means: FloatArray | None = None  # which also has the square of each of these rows times g.
-    centre: FloatArray | None = None  # A mean row, whose effect is reported with the intercept.
+    links: Links | None = None
+    means: FloatArray | None = None
+    centre: FloatArray | None = None
 
 
-@dataclass(frozen=True)
-class Term:
-    """A kind of term gives its `rows` and its `basis`. Its variables hold the covariates."""
+class Syntax(NamedTuple):
+    """How a formula asks for a term, as in s(x, k=10, by=g).
+
+    Attributes:
+        function: The name that the formula calls.
+        build: It makes the term from the covariates, `name=` and the options.
+        covariates: What each positional argument holds.
+        by: What `by=` holds, if it is allowed. Where "either" turns out to be labels, `build` is
+            given `levels=` too.
+        options: The names of the options, each of which is a number or a tuple of numbers.
+        needs_map: Whether `build` is given `neighbours=`, the map of the first covariate.
+    """
+
+    function: str
+    build: Callable[..., "Term"]
+    covariates: tuple[Holds, ...]
+    by: Holds | None = None
+    options: tuple[str, ...] = ()
+    needs_map: bool = False
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(jax.tree.static,))
+class _FrozenPytree:
+    """Every subclass becomes a frozen dataclass and a JAX pytree, with no decorator."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+class Term(_FrozenPytree):
+    """One effect of an additive model: a block Z of the design, with penalties g'Kg.
+
+    A subclass defines `rows`, and also `basis` if it has a penalty or a constraint. It becomes a
+    frozen dataclass and a JAX pytree by itself, so it takes no decorator. A field that holds no
+    array is declared with `= jax.tree.static()`.
+
+    Attributes:
+        variables: The covariates, each a `Numbers` or a `Labels`.
+        name: What summaries and plots call the term.
+        syntax: How a formula asks for this kind of term, if it can.
+        parametric: Whether a summary lists the effects one by one.
+        reports_slopes: Whether the effects are slopes, rather than the values of a function.
+        on_map: Whether the labels are regions, whose effects can be drawn on a map.
+
+    References:
+        Fahrmeir, Kneib and Lang (2004), Penalized structured additive regression for space-time
+        data: a Bayesian perspective, Statistica Sinica 14.
+
+    Example:
+        >>> from jqr import additive_quantile
+        >>> class Square(Term):
+        ...     def rows(self):
+        ...         return Rows(None, self.numbers[0].filled()[:, None] ** 2)
+        >>> x = Numbers.read("x", [0, 1, 2, 3, 4], scaled=False)
+        >>> fit = additive_quantile([Square((x,), "square")], [1, 3, 99, 19, 33], 0.5)
+        >>> fit.coefficients.round(9)
+        array([1., 2.])
+    """
 
     variables: tuple[Variable, ...]
     name: str = jax.tree.static()
 
-    def rows(self) -> Rows:
-        raise NotImplementedError
+    syntax: ClassVar[Syntax | None] = None
+    parametric: ClassVar[bool] = False
+    reports_slopes: ClassVar[bool] = False
+    on_map: ClassVar[bool] = False
 
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        raise NotImplementedError
+    @property
+    def numbers(self) -> list[Numbers]:
+        """The numeric variables, in order."""
+        return [variable for variable in self.variables if isinstance(variable, Numbers)]
 
-    def settled(self, weight: FloatArray) -> Self:
-        """The term with its ranges and levels fixed by the rows that have weight."""
-        return replace(self, variables=tuple(v.settled(weight) for v in self.variables))
-
-    def at(self, new: Any) -> Self:
-        """The same term on new covariates: an array, or a tuple of one for each variable."""
-        new = (new,) if len(self.variables) == 1 else new
-        if not isinstance(new, tuple | list) or len(new) != len(self.variables):
-            raise ValueError(f"{self.name} needs a tuple of {len(self.variables)} covariates.")
-        pairs = zip(self.variables, new, strict=True)
-        return replace(self, variables=tuple(variable.at(values) for variable, values in pairs))
-
-    def check_new(self, new: "Term", weight: FloatArray) -> None:
-        """Warn of rows of `new` about which those of the fit, with this weight, say nothing."""
-
-    def cut(self, rows: slice) -> Self:
-        return replace(self, variables=tuple(variable.cut(rows) for variable in self.variables))
-
-    def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """The coefficients in the caller's units, and what that adds to the intercept."""
-        return coefficients, 0 * coefficients[..., 0]
+    @property
+    def factors(self) -> list[Labels]:
+        """The categorical variables, in order."""
+        return [variable for variable in self.variables if isinstance(variable, Labels)]
 
     @property
     def multipliers(self) -> int:
         """How many of the last variables only multiply the effect, and are shown at 1."""
         return 0
 
-    def grid(self) -> tuple[Self, list[np.ndarray]]:
-        """The term at the points where its effect is shown, and the values that vary there."""
-        shown = self.variables[: len(self.variables) - self.multipliers]
-        curve = sum(isinstance(variable, Numbers) for variable in shown) == 1
-        axes = [
-            np.array(v.labels, object)
-            if isinstance(v, Labels)
-            else v.spread(_CURVE_POINTS if curve else _SURFACE_POINTS)
-            for v in shown
-        ]
-        values = [axis.ravel() for axis in np.meshgrid(*axes, indexing="ij")]
-        every = (*values, *[np.ones(len(values[0]))] * self.multipliers)
-        return self.at(every if len(every) > 1 else every[0]), values
+    def rows(self) -> Rows:
+        """The block of the design at the variables' values. It must be finite in every row."""
+        raise NotImplementedError(f"{type(self).__name__} must define rows().")
 
-    def missing(self) -> FloatArray:
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        """The constraints and penalties, given the fit's `rows()` and their weights, (rows,).
+
+        By default a dense block has neither.
+        """
+        size = rows.value.shape[1]
+        return Basis(np.zeros((0, size)), np.eye(size))
+
+    def settled(self, weight: FloatArray) -> Self:
+        """The term with all that it learns from the fit's rows, such as ranges and levels.
+
+        Only rows of positive weight count. A loaded model keeps the result, and is not asked again.
+        """
+        return replace(self, variables=tuple(v.settled(weight) for v in self.variables))
+
+    def at(self, new: Covariates) -> Self:
+        """The same term on new covariates: an array, or a tuple of one for each variable."""
+        given = (new,) if len(self.variables) == 1 else new
+        if not isinstance(given, tuple | list) or len(given) != len(self.variables):
+            raise ValueError(f"{self.name} needs a tuple of {len(self.variables)} covariates.")
+        pairs = zip(self.variables, given, strict=True)
+        return replace(self, variables=tuple(variable.at(values) for variable, values in pairs))
+
+    def check_new(self, new: Self, weight: FloatArray) -> None:
+        """Warn of rows of `new` about which those of the fit, with this weight, say nothing."""
+
+    def cut(self, rows: slice) -> Self:
+        """The term on a slice of its rows."""
+        return replace(self, variables=tuple(variable.cut(rows) for variable in self.variables))
+
+    def missing(self) -> BoolArray:
+        """Whether each row lacks a covariate."""
         flags = [variable.missing() for variable in self.variables]
         if len({len(flag) for flag in flags}) > 1:
             raise ValueError(f"The covariates of {self.name} must be of one length.")
         return namespace(flags).stack(flags).any(0)
+
+    def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """The coefficients in the covariates' own units, and what that adds to the intercept."""
+        return coefficients, 0 * coefficients[..., 0]
+
+    def grid(self) -> tuple[Self, list[np.ndarray]]:
+        """The term at the points where its effect is shown, and each covariate at those points.
+
+        Labels come in arrays of dtype object. The multipliers are 1, and are not listed.
+        """
+        shown = self.variables[: len(self.variables) - self.multipliers]
+        is_curve = sum(isinstance(variable, Numbers) for variable in shown) == 1
+        axes = [v.grid(_CURVE_POINTS if is_curve else _SURFACE_POINTS) for v in shown]
+        values = [axis.ravel() for axis in np.meshgrid(*axes, indexing="ij")]
+        every = (*values, *[np.ones(len(values[0]))] * self.multipliers)
+        return self.at(every if len(every) > 1 else every[0]), values
+
+    def options_to_document(self) -> Document:
+        """What a model file must hold of the term, besides its name and its variables."""
+        return {}
+
+    @classmethod
+    def from_document(cls, variables: tuple[Variable, ...], name: str, document: Document) -> Self:
+        """The term, from a document that has the keys of `options_to_document`."""
+        return cls(variables, name)

@@ -1,28 +1,48 @@
-"""B-spline bases along one covariate, with their difference penalties."""
+"""B-spline bases along one covariate."""
 
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core import checks
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray, Precision, namespace, portable
-from jqr.io.model_file import storable
+from jqr.core.dispatch import FloatArray, IntArray, Precision, namespace, portable
+from jqr.io import documents
+from jqr.io.documents import Document
 from jqr.terms.base import Rows
+from jqr.terms.penalties import Spectrum, cyclic_spectrum, difference_spectrum
 from jqr.terms.variables import Numbers
 
+# The penalty's SVD takes a second at this size, and its smallest eigenvalues begin to lose digits.
 _MOST_FUNCTIONS = 1000
 
 
-@storable
+class SplineValues(NamedTuple):
+    """The degree + 1 B-splines that are not zero at each row, both as (rows, degree + 1)."""
+
+    function: IntArray
+    value: FloatArray
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Margin:
-    """Equal knots over the data's range, unless `knots` or a `period` is given (standard units)."""
+    """A B-spline basis and its difference penalty: a P-spline, or one direction of a surface.
+
+    The knots are equally spaced over the covariate's range, unless `knots` or a `period` is given.
+
+    Attributes:
+        knots: All size + degree + 1 of them, in the covariate's standard units.
+        period: That of a cyclic spline, in the same units.
+        size: The number of B-splines.
+        degree: Their degree.
+        order: That of the differences in the penalty.
+    """
 
     knots: FloatArray | None
     period: FloatArray | None
@@ -30,69 +50,117 @@ class Margin:
     degree: int = jax.tree.static()
     order: int = jax.tree.static()
 
-    @staticmethod
-    def read(x: Numbers, k: int, degree: int, order: int, knots: Any, period: Any) -> "Margin":
+    @classmethod
+    def read(
+        cls,
+        x: Numbers,
+        k: int,
+        degree: int,
+        order: int,
+        knots: ArrayLike | None,
+        period: ArrayLike | None,
+    ) -> Self:
+        """Check the options of `pspline`, and put them in the standard units of x."""
         checks.whole("degree", degree, 0)
-        checks.whole("order", order, 1)
         if knots is not None:
             if period is not None:
                 raise ValueError("Give knots or cyclic, not both.")
             knots = x.at(knots).values
-            gaps = knots[1:] - knots[:-1]
-            checks.require("The gaps between knots", gaps, lambda gap: gap > 0, "positive")
+            _check_knots(knots)
             k = len(knots) - degree - 1
-        checks.whole("k, the number of basis functions,", k, max(degree, order) + 1)
-        if k > _MOST_FUNCTIONS:
-            raise ValueError(f"k is {k:,}, and a spline has up to {_MOST_FUNCTIONS:,} functions.")
+        _check_sizes(k, degree, order)
         if period is not None:
             if isinstance(period, bool) or np.ndim(period):
                 raise ValueError("cyclic must be the period, such as 24 for the hours of a day.")
             period = checks.positive("cyclic", period) / x.scale.unit
-        return Margin(knots, period, int(k), int(degree), int(order))
+        return cls(knots, period, int(k), int(degree), int(order))
 
-    def rows(self, x: Numbers) -> Rows:
+    def evaluate(self, x: Numbers) -> SplineValues:
+        """The basis at x. Past the end knots, each function goes on along its tangent."""
         assert x.ends is not None
         precision = Precision.of([x.values, x.ends], [self.knots, self.period])
         xp, values = precision.xp, precision.cast(x.filled())
         low, high = x.ends
         if self.knots is not None:
-            return _on_knots(values, precision.cast(self.knots), degree=self.degree)
+            return _de_boor(values, precision.cast(self.knots), degree=self.degree)
         if self.period is not None:
             phase = (values - low) / self.period % 1 * self.size
-            index, value = _on_steps(phase, spans=self.size, degree=self.degree)
-            return Rows(index % self.size, value)
+            function, value = _uniform(phase, spans=self.size, degree=self.degree)
+            return SplineValues(function % self.size, value)
         spans = self.size - self.degree
-        place = (values - low) / xp.where(high > low, high - low, 1) * spans
-        return _on_steps(place, spans=spans, degree=self.degree)
+        position = (values - low) / xp.where(high > low, high - low, 1) * spans
+        return _uniform(position, spans=spans, degree=self.degree)
 
-    def spectrum(self, x: Numbers) -> tuple[np.ndarray, FloatArray]:
-        """If x does not vary, only the constant is left: the rest would fit rounding errors."""
+    def spectrum(self, x: Numbers) -> Spectrum:
+        """The penalty's eigendecomposition, with the constant first.
+
+        If x does not vary the other vectors are zero, since they would only fit rounding errors.
+        """
         assert x.ends is not None
-        values, vectors = _spectrum(self.size, self.order, self.period is not None)
-        return values, vectors * ((x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0))[None]
+        decompose = difference_spectrum if self.period is None else cyclic_spectrum
+        values, vectors = decompose(self.size, self.order)
+        kept = (x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0)
+        return Spectrum(values, vectors * kept[None])
+
+    def to_document(self) -> Document:
+        """Its part of a model file."""
+        return {
+            "size": self.size,
+            "degree": self.degree,
+            "order": self.order,
+            "knots": self.knots,
+            "period": self.period,
+        }
+
+    @classmethod
+    def from_document(cls, document: Document) -> Self:
+        """The inverse of `to_document`."""
+        size, degree, order = document["size"], document["degree"], document["order"]
+        _check_sizes(size, degree, order)
+        knots = period = None
+        if document["knots"] is not None:
+            knots = documents.array(document, "knots", size + degree + 1)
+            _check_knots(knots)
+        if document["period"] is not None:
+            period = checks.positive("period", documents.array(document, "period"))
+        return cls(knots, period, size, degree, order)
 
 
-def _within(x: FloatArray, low: FloatArray, high: FloatArray) -> FloatArray:
+def _check_knots(knots: FloatArray) -> None:
+    gaps = knots[1:] - knots[:-1]
+    checks.require("The gaps between knots", gaps, lambda gap: gap > 0, "positive")
+
+
+def _check_sizes(k: int, degree: int, order: int) -> None:
+    checks.whole("degree", degree, 0)
+    checks.whole("order", order, 1)
+    checks.whole("k, the number of basis functions,", k, max(degree, order) + 1)
+    if k > _MOST_FUNCTIONS:
+        raise ValueError(f"k is {k:,}, and a spline has up to {_MOST_FUNCTIONS:,} functions.")
+
+
+def _clipped(x: FloatArray, low: FloatArray | int, high: FloatArray | int) -> FloatArray:
     """As `clip`, which would halve the derivative of a row that lies on an end."""
     xp = namespace(x, low, high)
     return xp.where(x < low, low, xp.where(x > high, high, x))
 
 
-def _band(first: FloatArray, values: FloatArray) -> Rows:
-    """Consecutive functions from the `first` on, laid out with the rows last as a design is."""
-    return Rows((first[None] + np.arange(len(values), dtype=np.int32)[:, None]).T, values.T)
+def _consecutive(first: IntArray, values: FloatArray) -> SplineValues:
+    """The functions from each row's `first` on. In memory the rows come last, as in a design."""
+    function = first[None] + np.arange(len(values), dtype=np.int32)[:, None]
+    return SplineValues(function.T, values.T)
 
 
 @portable
-def _on_knots(x: FloatArray, knots: FloatArray, *, degree: int) -> Rows:
-    """The recurrence of Cox and de Boor. Past the end knots each function goes on as a line."""
+def _de_boor(x: FloatArray, knots: FloatArray, *, degree: int) -> SplineValues:
+    """B-splines on any knots, by the recurrence of Cox and de Boor."""
     xp, size = namespace(x, knots), len(knots) - degree - 1
-    inside = _within(x, knots[degree], knots[size])
+    inside = _clipped(x, knots[degree], knots[size])
     span = xp.minimum(xp.searchsorted(knots, inside, side="right") - 1, size - 1).astype(np.int32)
     near = {step: knots[span + step] for step in range(1 - degree, degree + 1)}
     values = [xp.ones_like(x)]
     for order in range(1, degree + 1):
-        # The last round also gives the slope.
+        # Evaluating the last round this far outside the knots gives the tangent line.
         at = inside + degree * (x - inside) if order == degree else inside
         carried, raised = 0, []
         for place, value in enumerate(values):
@@ -101,13 +169,13 @@ def _on_knots(x: FloatArray, knots: FloatArray, *, degree: int) -> Rows:
             raised.append(carried + (right - at) * share)
             carried = (at - left) * share
         values = [*raised, carried]
-    return _band(span - degree, xp.stack(values))
+    return _consecutive(span - degree, xp.stack(values))
 
 
 @portable
-def _on_steps(x: FloatArray, *, spans: int, degree: int) -> Rows:
-    """With knots at the whole numbers, every span has the same polynomials, which is quicker."""
-    xp, inside = namespace(x), _within(x, 0, spans)
+def _uniform(x: FloatArray, *, spans: int, degree: int) -> SplineValues:
+    """B-splines with knots at the whole numbers. Every span has the same polynomials."""
+    xp, inside = namespace(x), _clipped(x, 0, spans)
     span = xp.minimum(inside.astype(np.int32), spans - 1)
     t, beyond = inside - span.astype(x.dtype), x - inside
     powers = [xp.ones_like(x)]
@@ -117,12 +185,12 @@ def _on_steps(x: FloatArray, *, spans: int, degree: int) -> Rows:
     if xp is not np or beyond.any():  # Each power goes on along its tangent.
         slopes = [0 * x, *(k * power for k, power in enumerate(powers[:-1], 1))]
         table += beyond[None] * xp.asarray(slopes)
-    return _band(span, matmul(_polynomials(degree).astype(x.dtype), table))
+    return _consecutive(span, matmul(_polynomials(degree).astype(x.dtype), table))
 
 
 @cache
 def _polynomials(degree: int) -> np.ndarray:
-    """For each function that is not zero on [0, 1], its coefficients of 1, t, t^2 and so on."""
+    """For each uniform B-spline that is not zero on [0, 1], its coefficients of 1, t, t^2..."""
     table = np.zeros((degree + 1, degree + 1), object)
     for function, power in np.ndindex(table.shape):
         table[function, power] = math.comb(degree, power) * sum(
@@ -132,19 +200,10 @@ def _polynomials(degree: int) -> np.ndarray:
     return (table / math.factorial(degree)).astype(float)
 
 
-@cache
-def _spectrum(size: int, order: int, cyclic: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The penalty's eigenvalues and vectors. The constant comes first, then other free ones."""
-    identity = np.eye(size)
-    differences = np.diff(np.vstack([identity, identity[: order * cyclic]]), order, axis=0)
-    _, roots, vectors = np.linalg.svd(differences)
-    free = 1 if cyclic else order
-    powers = np.linalg.qr(np.vander(np.linspace(-1, 1, size), free, increasing=True))[0]
-    values = np.concatenate([np.zeros(free), roots[: size - free][::-1] ** 2])
-    return values, np.hstack([powers, vectors[: size - free][::-1].T])
-
-
 def centred(vectors: FloatArray, rows: Rows, weight: FloatArray) -> FloatArray:
-    """Shift each column so that its curve has mean zero. B-splines sum to one, so this is exact."""
+    """Shift each column of coefficients so that its curve has weighted mean zero over the rows.
+
+    B-splines sum to one, so a shift of the coefficients is the same shift of the curve.
+    """
     mean = rows.mean(weight, len(vectors))
     return vectors - (mean[:, None] * vectors).sum(0, keepdims=True)

@@ -1,111 +1,81 @@
-"""Linear effects and factors, which have no penalty."""
+"""Linear effects, which have no penalty."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any, Self
+from dataclasses import replace
+from typing import ClassVar, Self, override
 
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jqr.core import checks, text
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray, is_traced, namespace
-from jqr.io.model_file import storable
-from jqr.terms.base import Basis, Rows, Term, check_size
-from jqr.terms.variables import Labels, Numbers
+from jqr.core.dispatch import FloatArray, namespace
+from jqr.io import documents
+from jqr.io.documents import Document
+from jqr.terms.base import Rows, Term, check_size
+from jqr.terms.variables import Numbers, Variable
 
 
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Linear(Term):
-    mean: FloatArray
+def linear(x: ArrayLike, *, name: str = "linear") -> Term:
+    """Linear effects of a vector, or of each column of a matrix.
 
+    Args:
+        x: Numbers or dates, (rows,) or (rows, columns). Dates count in days.
+        name: What summaries and plots call the term.
+
+    Returns:
+        A term with a slope for each column, and no penalty.
+
+    References:
+        Koenker and Bassett (1978), Regression quantiles, Econometrica 46.
+
+    Example:
+        >>> from jqr import additive_quantile
+        >>> fit = additive_quantile([linear([0, 1, 2, 3, 4])], [1, 3, 99, 7, 9], 0.5)
+        >>> fit.coefficients.round(9)
+        array([1., 2.])
+    """
+    columns = Numbers.read(name, x, matrix=True)
+    return LinearEffect((columns,), name, np.zeros(columns.values.shape[1]))
+
+
+class LinearEffect(Term):
+    """(x - mean)'b. The columns are centred in the fit, and reported as if they were not."""
+
+    mean: FloatArray  # Of each column in standard units, once the term is settled.
+
+    parametric: ClassVar = True
+    reports_slopes: ClassVar = True
+
+    @override
     def settled(self, weight: FloatArray) -> Self:
-        (x,) = self.variables
+        x = self.numbers[0].filled()
         # Measured from a row that has weight, a constant column is exactly zero.
-        origin = namespace(x.values, weight).asarray(x.filled())[weight.argmax()]
-        mean = origin + Rows(None, x.filled() - origin[None]).mean(weight, len(origin))
-        return replace(self, mean=mean)
+        origin = namespace(x, weight).asarray(x)[weight.argmax()]
+        return replace(self, mean=origin + Rows(None, x - origin[None]).mean(weight, len(origin)))
 
+    @override
     def rows(self) -> Rows:
-        return Rows(None, self.variables[0].filled() - self.mean[None])
+        return Rows(None, self.numbers[0].filled() - self.mean[None])
 
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        size = rows.value.shape[1]
-        return Basis(np.zeros((0, size)), np.eye(size))
-
+    @override
     def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:
-        scale = self.variables[0].scale
+        scale = self.numbers[0].scale
         slopes = coefficients / scale.unit.reshape((1,) * (coefficients.ndim - 1) + (-1,))
         return slopes, -matmul(slopes, scale.undo(self.mean))
 
+    @override
     def grid(self) -> tuple[Self, list[np.ndarray]]:
         """One unit of each column, so that the effects are the slopes."""
-        (x,) = self.variables
+        (x,) = self.numbers
         steps = replace(x, values=np.diag(1 / np.asarray(x.scale.unit)))
         return replace(self, variables=(steps,), mean=0 * self.mean), [np.arange(len(self.mean))]
 
+    @override
+    def options_to_document(self) -> Document:
+        return {"mean": self.mean}
 
-def linear(x: Any, *, name: str = "linear") -> Term:
-    """Linear effects of a vector, or of each column of a matrix."""
-    return Linear((Numbers.read(name, x, matrix=True),), name, None)
-
-
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Factor(Term):
-    """An effect for each combination of the levels of its factors, which come first."""
-
-    # Whether each factor's first level is its reference.
-    contrasts: tuple[bool, ...] = jax.tree.static()
-
-    def rows(self) -> Rows:
-        cell = 0
-        for level in self.variables[: len(self.contrasts)]:
-            cell = cell * len(level.labels) + level.filled()
-        index: FloatArray = cell
-        value = self.variables[-1].filled() if self.multipliers else np.ones(len(index))
-        return Rows(index[:, None], value[:, None])
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        sizes = [len(level.labels) for level in self.variables[: len(self.contrasts)]]
-        check_size(self.name, math.prod(sizes))
-        blocks: Any = (
-            np.eye(size)[:, int(first) :] for size, first in zip(sizes, self.contrasts, strict=True)
-        )
-        transform: Any = reduce(np.kron, blocks)
-        return Basis(np.zeros((0, transform.shape[1])), transform)
-
-    def check_new(self, new: Term, weight: FloatArray) -> None:
-        if len(self.contrasts) < 2 or is_traced(self, new, weight):
-            return
-        cells, asked = (np.ravel(term.rows().index) for term in (self, new))
-        known = np.isin(asked, cells[np.asarray(weight)[: len(cells)] > 0]) | new.missing()
-        if not known.all():
-            rows = text.count((~known).sum(), "row")
-            checks.warn(
-                f"The fit had no row with the levels of {self.name} that are in {rows} here. "
-                "Predictions for those are not determined by the data."
-            )
-
-    @property
-    def multipliers(self) -> int:
-        return len(self.variables) - len(self.contrasts)
-
-
-def factor(level: Any, *, by: Any = None, levels: Any = None, name: str = "factor") -> Term:
-    """An effect for each level, or a slope on `by` for each.
-
-    There is a coefficient for every level. Without `by` the first is 0, and the others are
-    differences from it. Levels are sorted unless `levels` lists them; an unseen one is an error.
-    """
-    return crossed([Labels.read(name, level, levels)], [by is None], by, name)
-
-
-def crossed(factors: Sequence[Labels], contrasts: Sequence[bool], by: Any, name: str) -> Term:
-    slopes = () if by is None else (Numbers.read(f"by of {name}", by, scaled=False),)
-    return Factor((*factors, *slopes), name, tuple(contrasts))
+    @classmethod
+    @override
+    def from_document(cls, variables: tuple[Variable, ...], name: str, document: Document) -> Self:
+        size = variables[0].filled().shape[1]
+        check_size(name, size)
+        return cls(variables, name, documents.array(document, "mean", size))

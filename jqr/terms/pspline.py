@@ -1,110 +1,139 @@
-"""P-splines, and coefficients that vary along one."""
+"""P-splines: a curve, a coefficient that varies along one, and a curve for each level."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Self, override
 
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core.dispatch import FloatArray, is_traced, namespace
-from jqr.io.model_file import storable
-from jqr.terms.base import Basis, Rows, Term, check_size
+from jqr.io.documents import Document
+from jqr.terms.base import Basis, Rows, Syntax, Term, check_size
 from jqr.terms.bsplines import Margin, centred
-from jqr.terms.variables import Labels, Numbers
-
-
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PSpline(Term):
-    margin: Margin
-
-    def rows(self) -> Rows:
-        return self.margin.rows(self.variables[0])
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        values, vectors = self.margin.spectrum(self.variables[0])
-        return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
-
-
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Varying(Term):
-    """u f(x). The constant part of f is u's main effect."""
-
-    margin: Margin
-
-    def rows(self) -> Rows:
-        x, by = self.variables
-        index, value = self.margin.rows(x)
-        return Rows(index, value * by.filled()[:, None])
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        values, vectors = self.margin.spectrum(self.variables[0])
-        unmultiplied = self.margin.rows(self.variables[0])
-        return Basis(values[None], _with_constant(vectors, unmultiplied, weight))
-
-    @property
-    def multipliers(self) -> int:
-        return 1
-
-
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class ByLevel(Term):
-    """A curve for each level, each with its own penalty and constant."""
-
-    margin: Margin
-
-    def rows(self) -> Rows:
-        x, level = self.variables
-        index, value = self.margin.rows(x)
-        return Rows(index + self.margin.size * level.filled()[:, None], value)
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        values, vectors = self.margin.spectrum(self.variables[0])
-        count = len(self.variables[1].labels)
-        check_size(self.name, count * self.margin.size)
-        xp, own = namespace(rows, weight), Rows(rows.index % self.margin.size, rows.value)
-        transform = xp.kron(np.eye(count), _with_constant(vectors, own, weight))
-        # The intercept stands for the first level's constant.
-        return Basis(np.kron(np.eye(count), values)[:, 1:], transform[:, 1:])
-
-
-def _with_constant(vectors: FloatArray, rows: Rows, weight: FloatArray) -> FloatArray:
-    return namespace(rows, weight).hstack([vectors[:, :1], centred(vectors[:, 1:], rows, weight)])
+from jqr.terms.variables import Labels, Levels, Numbers, Variable, multiplier
 
 
 def pspline(
-    x: Any,
+    x: ArrayLike,
     *,
     k: int = 24,
     degree: int = 3,
     order: int = 2,
-    knots: Any = None,
-    cyclic: Any = None,
-    by: Any = None,
-    levels: Any = None,
+    knots: ArrayLike | None = None,
+    cyclic: ArrayLike | None = None,
+    by: ArrayLike | None = None,
+    levels: Levels | None = None,
     name: str = "pspline",
 ) -> Term:
     """A smooth effect of x, with mean zero over the rows. Past the data it goes on as a line.
 
+    The effect is sum_j g_j B_j(x) for B-splines B_j, and its penalty is the sum of the squared
+    differences of the coefficients g.
+
     Args:
+        x: Numbers or dates, (rows,).
         k: The number of B-splines, on equal knots over the range of x.
         degree: Their degree.
-        order: The penalty is the sum of squared differences of this order between coefficients.
+        order: That of the differences in the penalty.
         knots: All k + degree + 1 knots, with the `degree` outer ones on each side. It sets k.
         cyclic: The period of an effect that repeats; for dates, in days.
         by: Numbers, which multiply the curve; or labels, which each get a curve and a lambda.
-            Either way the term includes the main effect of `by`.
+            Either way it is (rows,), and the term includes the main effect of `by`.
         levels: The labels of `by`, or their number. Give this to treat numbers as labels.
+        name: What summaries and plots call the term.
+
+    Returns:
+        A term with k coefficients and one penalty, or that many for each label of `by`.
+
+    References:
+        Eilers and Marx (1996), Flexible smoothing with B-splines and penalties, Statistical
+        Science 11. Hastie and Tibshirani (1993), Varying-coefficient models, JRSS B 55.
+
+    Example:
+        >>> term = pspline([0, 1, 2], k=4, degree=1).settled(np.ones(3))
+        >>> term.rows().value[1]
+        array([0.5, 0.5])
     """
     numbers = Numbers.read(name, x)
     margin = Margin.read(numbers, k, degree, order, knots, cyclic)
     if by is None:
         return PSpline((numbers,), name, margin)
     if levels is None and (is_traced(by) or np.asarray(by).dtype.kind in "iuf"):
-        return Varying((numbers, Numbers.read(f"by of {name}", by, scaled=False)), name, margin)
-    return ByLevel((numbers, Labels.read(f"by of {name}", by, levels)), name, margin)
+        return VaryingCoefficient((numbers, *multiplier(name, by)), name, margin)
+    return FactorSmooth((numbers, Labels.read(f"by of {name}", by, levels)), name, margin)
+
+
+class _SplineTerm(Term):
+    """A term with a B-spline basis along its first variable."""
+
+    margin: Margin
+
+    def _with_constant(self, splines: Rows, weight: FloatArray) -> Basis:
+        """The basis of one curve that keeps its constant. Its other columns are centred."""
+        values, vectors = self.margin.spectrum(self.numbers[0])
+        columns = vectors[:, :1], centred(vectors[:, 1:], splines, weight)
+        return Basis(values[None], namespace(splines, weight).hstack(columns))
+
+    @override
+    def options_to_document(self) -> Document:
+        return {"margins": [self.margin.to_document()]}
+
+    @classmethod
+    @override
+    def from_document(cls, variables: tuple[Variable, ...], name: str, document: Document) -> Self:
+        (margin,) = document["margins"]
+        return cls(variables, name, Margin.from_document(margin))
+
+
+class PSpline(_SplineTerm):
+    """f(x), with mean zero."""
+
+    syntax: ClassVar = Syntax(
+        "s", pspline, ("numbers",), "either", ("k", "degree", "order", "cyclic", "knots")
+    )
+
+    @override
+    def rows(self) -> Rows:
+        return Rows(*self.margin.evaluate(self.numbers[0]))
+
+    @override
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        values, vectors = self.margin.spectrum(self.numbers[0])
+        return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
+
+
+class VaryingCoefficient(_SplineTerm):
+    """u f(x). The constant part of f is the main effect of u."""
+
+    @property
+    @override
+    def multipliers(self) -> int:
+        return 1
+
+    @override
+    def rows(self) -> Rows:
+        x, by = self.numbers
+        function, value = self.margin.evaluate(x)
+        return Rows(function, value * by.filled()[:, None])
+
+    @override
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        return self._with_constant(Rows(*self.margin.evaluate(self.numbers[0])), weight)
+
+
+class FactorSmooth(_SplineTerm):
+    """A curve for each level of a factor, each with its own penalty and constant."""
+
+    @override
+    def rows(self) -> Rows:
+        function, value = self.margin.evaluate(self.numbers[0])
+        return Rows(function + self.margin.size * self.factors[0].filled()[:, None], value)
+
+    @override
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        assert rows.index is not None
+        count = len(self.factors[0].labels)
+        check_size(self.name, count * self.margin.size)
+        curve = self._with_constant(Rows(rows.index % self.margin.size, rows.value), weight)
+        transform = namespace(rows, weight).kron(np.eye(count), curve.transform)
+        # The intercept stands for the first level's constant.
+        return Basis(np.kron(np.eye(count), curve.diagonals)[:, 1:], transform[:, 1:])

@@ -1,39 +1,64 @@
 """Random intercepts and slopes."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, override
 
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core.dispatch import FloatArray, namespace
-from jqr.io.model_file import storable
-from jqr.terms.base import Basis, Rows, Term
-from jqr.terms.variables import Labels, Numbers
+from jqr.terms.base import Basis, Rows, Syntax, Term
+from jqr.terms.variables import Labels, Levels, multiplier
 
 
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Random(Term):
-    def rows(self) -> Rows:
-        cluster, *by = self.variables
-        value = namespace(self).where(cluster.codes >= 0, by[0].filled() if by else 1.0, 0)
-        return Rows(cluster.filled()[:, None], value[:, None])
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        return Basis(np.ones((1, len(self.variables[0].labels))))
-
-    @property
-    def multipliers(self) -> int:
-        return len(self.variables) - 1
-
-
-def random(cluster: Any, *, by: Any = None, levels: Any = None, name: str = "random") -> Term:
+def random(
+    cluster: ArrayLike,
+    *,
+    by: ArrayLike | None = None,
+    levels: Levels | None = None,
+    name: str = "random",
+) -> Term:
     """An intercept for each cluster, or a slope on `by`, under a ridge penalty.
 
-    An unseen cluster has effect 0. `levels` lists the clusters, or is their number if they are
-    0, 1, 2 and so on; a traced `cluster` needs it.
+    An unseen cluster has effect 0.
+
+    Args:
+        cluster: Each row's label, (rows,).
+        by: Numbers that multiply the effect, (rows,).
+        levels: The clusters, or their number if they are 0, 1, 2 and so on. A traced `cluster`
+            needs it.
+        name: What summaries and plots call the term.
+
+    Returns:
+        A term with a coefficient for each cluster, and one penalty.
+
+    References:
+        Ruppert, Wand and Carroll (2003), Semiparametric Regression, chapter 4.
+
+    Example:
+        >>> random(["b", "a", "b"]).rows().index.ravel().tolist()
+        [1, 0, 1]
     """
-    slopes = () if by is None else (Numbers.read(f"by of {name}", by, scaled=False),)
-    return Random((Labels.read(name, cluster, levels, closed=False), *slopes), name)
+    clusters = Labels.read(name, cluster, levels, closed=False)
+    return RandomEffect((clusters, *multiplier(name, by)), name)
+
+
+class RandomEffect(Term):
+    """b_cluster, or b_cluster u, with the penalty sum b^2."""
+
+    syntax: ClassVar = Syntax("re", random, ("labels",), by="numbers")
+
+    @property
+    @override
+    def multipliers(self) -> int:
+        return len(self.numbers)
+
+    @override
+    def rows(self) -> Rows:
+        (cluster,) = self.factors
+        slope = self.numbers[0].filled() if self.multipliers else 1.0
+        value = namespace(self).where(cluster.codes >= 0, slope, 0)
+        return Rows(cluster.filled()[:, None], value[:, None])
+
+    @override
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        return Basis(np.ones((1, len(self.factors[0].labels))))

@@ -1,52 +1,50 @@
 """Surfaces: tensor products of two P-splines."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Self, override
 
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core.dispatch import FloatArray, namespace
-from jqr.io.model_file import storable
-from jqr.terms.base import Basis, Rows, Term, check_size
+from jqr.io.documents import Document
+from jqr.terms.base import Basis, Rows, Syntax, Term, check_size
 from jqr.terms.bsplines import Margin, centred
-from jqr.terms.variables import Numbers
+from jqr.terms.variables import Numbers, Variable
 
-
-@storable
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Tensor(Term):
-    margins: tuple[Margin, Margin]
-
-    def rows(self) -> Rows:
-        first, second = (m.rows(x) for m, x in zip(self.margins, self.variables, strict=True))
-        index = first.index[:, :, None] * self.margins[1].size + second.index[:, None]
-        value = first.value[:, :, None] * second.value[:, None]
-        shape = len(index), index.shape[1] * index.shape[2]
-        return Rows(index.reshape(shape), value.reshape(shape))
-
-    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
-        values, vectors = zip(*map(Margin.spectrum, self.margins, self.variables), strict=True)
-        diagonals = np.reshape(np.meshgrid(*values, indexing="ij"), (2, -1))
-        products = namespace(vectors).kron(*vectors)
-        return Basis(diagonals[:, 1:], centred(products[:, 1:], rows, weight))
+type OneOrPair[T] = T | tuple[T, T]
 
 
 def tensor(
-    x1: Any,
-    x2: Any,
+    x1: ArrayLike,
+    x2: ArrayLike,
     *,
-    k: int | tuple[int, int] = 8,
-    degree: int | tuple[int, int] = 3,
-    order: int | tuple[int, int] = 2,
-    cyclic: Any = None,
+    k: OneOrPair[int] = 8,
+    degree: OneOrPair[int] = 3,
+    order: OneOrPair[int] = 2,
+    cyclic: OneOrPair[float | None] = None,
     name: str = "tensor",
 ) -> Term:
     """A smooth surface with mean zero, which includes both main effects; also for coordinates.
 
-    Each direction has its own lambda. The options are those of `pspline`, for both directions or
-    as a pair.
+    The effect is sum_jl g_jl B_j(x1) B_l(x2). Each direction has its own difference penalty.
+
+    Args:
+        x1, x2: Numbers or dates, each (rows,).
+        k, degree, order, cyclic: As for `pspline`: one value for both directions, or a pair.
+        name: What summaries and plots call the term.
+
+    Returns:
+        A term with two penalties and k1 k2 coefficients, among which x2's index runs fastest.
+
+    References:
+        Eilers and Marx (2003), Multivariate calibration with temperature interaction using
+        two-dimensional penalized signal regression, Chemometrics and Intelligent Laboratory
+        Systems 66.
+
+    Example:
+        >>> term = tensor([0, 1, 2], [5, 3, 4], k=(4, 6)).settled(np.ones(3))
+        >>> term.basis(term.rows(), np.ones(3)).transform.shape
+        (24, 23)
     """
     variables = Numbers.read(f"x1 of {name}", x1), Numbers.read(f"x2 of {name}", x2)
     pairs = [v if isinstance(v, tuple | list) else (v, v) for v in (k, degree, order, None, cyclic)]
@@ -54,4 +52,50 @@ def tensor(
         raise ValueError(f"Each option of {name} must be one value or a pair.")
     first, second = map(Margin.read, variables, *pairs)
     check_size(name, first.size * second.size)
-    return Tensor(variables, name, (first, second))
+    return TensorProduct(variables, name, (first, second))
+
+
+def _from_formula(
+    x1: ArrayLike, x2: ArrayLike, *, name: str, cyclic: OneOrPair[float] = 0, **sizes: int
+) -> Term:
+    """A formula cannot say None, so there a period of 0 marks a direction that is not cyclic."""
+    periods = cyclic if isinstance(cyclic, tuple) else (cyclic, cyclic)
+    if len(periods) != 2:
+        raise ValueError(f"Each option of {name} must be one value or a pair.")
+    return tensor(x1, x2, cyclic=(periods[0] or None, periods[1] or None), name=name, **sizes)
+
+
+class TensorProduct(Term):
+    """f(x1, x2), with mean zero."""
+
+    margins: tuple[Margin, Margin]
+
+    syntax: ClassVar = Syntax(
+        "te", _from_formula, ("numbers", "numbers"), options=("k", "degree", "order", "cyclic")
+    )
+
+    @override
+    def rows(self) -> Rows:
+        first, second = map(Margin.evaluate, self.margins, self.numbers)
+        index = first.function[:, :, None] * self.margins[1].size + second.function[:, None]
+        value = first.value[:, :, None] * second.value[:, None]
+        shape = len(index), index.shape[1] * index.shape[2]
+        return Rows(index.reshape(shape), value.reshape(shape))
+
+    @override
+    def basis(self, rows: Rows, weight: FloatArray) -> Basis:
+        first, second = map(Margin.spectrum, self.margins, self.numbers)
+        diagonals = np.reshape(np.meshgrid(first.values, second.values, indexing="ij"), (2, -1))
+        products = namespace(first, second).kron(first.vectors, second.vectors)
+        return Basis(diagonals[:, 1:], centred(products[:, 1:], rows, weight))
+
+    @override
+    def options_to_document(self) -> Document:
+        return {"margins": [margin.to_document() for margin in self.margins]}
+
+    @classmethod
+    @override
+    def from_document(cls, variables: tuple[Variable, ...], name: str, document: Document) -> Self:
+        first, second = map(Margin.from_document, document["margins"])
+        check_size(name, first.size * second.size)
+        return cls(variables, name, (first, second))

@@ -1,39 +1,58 @@
-"""Covariates: numbers in standard units, and labels as codes."""
+"""Covariates: numbers in standard units, and labels as integer codes."""
 
-import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core import checks, text
-from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_traced, namespace
+from jqr.core.labels import Label, canonical, distinct, in_order, meaning
 from jqr.core.scaling import Scale, scale_of
-from jqr.io.model_file import storable
+from jqr.io import documents
+from jqr.io.documents import Document
 
-Label = int | float | str
-MISSING, UNSEEN = -1, -2
+type Levels = Iterable[object] | int  # The labels in order, or their number if they are 0, 1, 2...
+
+MISSING, UNSEEN = -1, -2  # The codes of a row with no label, and of one with an unknown label.
 _DAY, _EPOCH = np.timedelta64(1, "D"), np.datetime64(0, "s")
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.0*|\.\d*[1-9])?")
 
 
-@storable
+def days(dates: np.ndarray) -> np.ndarray:
+    """Dates as days since 1970."""
+    return (dates - _EPOCH) / _DAY
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Numbers:
-    """A vector, or a matrix of columns. Dates count in days from 1970."""
+    """A numeric covariate: a vector, or a matrix of columns.
 
-    values: FloatArray  # In standard units, with NaN where one is missing.
+    Attributes:
+        values: In standard units, with NaN where one is missing; (rows,) or (rows, columns).
+        scale: What turns them back into the caller's units, by column.
+        ends: The least and greatest of a vector's values among the rows that have weight.
+        name: What messages call it.
+        dated: Whether the caller gave dates, which count in days from 1970.
+    """
+
+    values: FloatArray
     scale: Scale
-    ends: FloatArray | None  # The least and greatest value among the rows that have weight.
+    ends: FloatArray | None
     name: str = jax.tree.static()
     dated: bool = jax.tree.static()
 
-    @staticmethod
-    def read(name: str, values: Any, *, matrix: bool = False, scaled: bool = True) -> "Numbers":
-        values, dated = _numbers(name, values, matrix)
+    @classmethod
+    def read(
+        cls, name: str, values: ArrayLike, *, matrix: bool = False, scaled: bool = True
+    ) -> Self:
+        """Check a vector, or with `matrix` its columns. Unless `scaled`, its units are kept."""
+        values, dated = _read_numbers(name, values, matrix)
         if not values.size:
             raise ValueError(f"{name} must have at least one row and one column.")
         xp = namespace(values)
@@ -43,52 +62,78 @@ class Numbers:
             columns = values.reshape(len(values), -1).T
             found = zip(*(scale_of(x, xp.isfinite(x)) for x in columns), strict=True)
             scale = Scale(*(xp.stack(part).reshape(zero.shape) for part in found))
-        return Numbers(_standard(values, scale), scale, None, name, dated)
+        return cls(_standardised(values, scale), scale, None, name, dated)
 
-    def at(self, new: Any) -> "Numbers":
-        values, dated = _numbers(self.name, new, self.values.ndim == 2)
+    def at(self, new: ArrayLike) -> Self:
+        """The same covariate with new values, in the same standard units."""
+        values, dated = _read_numbers(self.name, new, self.values.ndim == 2)
         if dated != self.dated:
             kind = "dates" if self.dated else "numbers"
             raise ValueError(f"{self.name} must hold {kind}, as it did in the fit.")
         if values.shape[1:] != self.values.shape[1:]:
             raise ValueError(f"{self.name} must have {self.values.shape[1]} columns.")
-        return replace(self, values=_standard(values, self.scale))
+        return replace(self, values=_standardised(values, self.scale))
 
-    def settled(self, weight: FloatArray) -> "Numbers":
+    def settled(self, weight: FloatArray) -> Self:
+        """With the `ends` of the rows that have weight."""
         if self.values.ndim == 2:
             return self
         xp, used = namespace(self.values, weight), weight > 0
         low, high = (xp.where(used, self.values, end) for end in (np.inf, -np.inf))
         return replace(self, ends=xp.where(used.any(), xp.stack([low.min(), high.max()]), 0))
 
-    def missing(self) -> FloatArray:
+    def missing(self) -> BoolArray:
+        """Whether each row lacks a value."""
         missing = ~namespace(self.values).isfinite(self.values)
         return missing.any(1) if missing.ndim == 2 else missing
 
     def filled(self) -> FloatArray:
+        """The values, with 0 where one is missing."""
         xp = namespace(self.values)
-        if xp is np and not np.isnan(self.values).any():
+        if xp is np and not xp.isnan(self.values).any():
             return self.values
         return xp.where(xp.isfinite(self.values), self.values, 0)
 
-    def cut(self, rows: slice) -> "Numbers":
+    def cut(self, rows: slice) -> Self:
+        """A slice of the rows."""
         return replace(self, values=self.values[rows])
 
-    def shown(self, standard: FloatArray) -> np.ndarray:
-        """Standard values as the caller would write them."""
+    def as_given(self) -> np.ndarray:
+        """The `filled` values, as numbers in the caller's units or as dates."""
+        return self._unstandardised(self.filled())
+
+    def grid(self, count: int) -> np.ndarray:
+        """Evenly spaced values between the `ends`, in the caller's units or as dates."""
+        low, high = np.asarray(self.ends)
+        return self._unstandardised(np.linspace(low, high, count))
+
+    def _unstandardised(self, standard: FloatArray) -> np.ndarray:
         values = np.asarray(self.scale.undo(np.asarray(standard, np.float64)))
         return _EPOCH + np.round(values * 86_400).astype("m8[s]") if self.dated else values
 
-    def spread(self, count: int) -> np.ndarray:
-        low, high = np.asarray(self.ends)
-        return self.shown(np.linspace(low, high, count))
+    def to_document(self) -> Document:
+        """Its part of a model file."""
+        return {
+            "name": self.name,
+            "values": self.values,
+            "shift": self.scale.shift,
+            "unit": self.scale.unit,
+            "range": self.ends,
+            "dates": self.dated,
+        }
+
+    @classmethod
+    def from_document(cls, document: Document, rows: int) -> Self:
+        """The inverse of `to_document`."""
+        columns = np.shape(document["values"])[1:2]
+        values = documents.array(document, "values", rows, *columns)
+        scale = Scale(*(documents.array(document, key, *columns) for key in ("shift", "unit")))
+        ends = None if columns else documents.array(document, "range", 2)
+        return cls(values, scale, ends, str(document["name"]), bool(document["dates"]))
 
 
-def days(dates: np.ndarray) -> np.ndarray:
-    return (dates - _EPOCH) / _DAY
-
-
-def _numbers(name: str, values: Any, matrix: bool) -> tuple[FloatArray, bool]:
+def _read_numbers(name: str, values: ArrayLike, matrix: bool) -> tuple[FloatArray, bool]:
+    """The values as floats, and whether they were dates."""
     dates = checks.dates(values)
     values = checks.not_infinite(name, values if dates is None else days(dates))
     values = Precision.of([values]).cast(values)
@@ -99,71 +144,32 @@ def _numbers(name: str, values: Any, matrix: bool) -> tuple[FloatArray, bool]:
     return values, dates is not None
 
 
-def _standard(values: FloatArray, scale: Scale) -> FloatArray:
+def _standardised(values: FloatArray, scale: Scale) -> FloatArray:
     return Scale(*(Precision.of([values, *scale]).cast(v)[None] for v in scale)).apply(values)
 
 
-def canonical(label: Any) -> Label | None:
-    """One spelling for 7, 7.0 and "7", and None for a missing label. "07" stays text."""
-    if isinstance(label, np.datetime64):
-        return None if np.isnat(label) else str(np.datetime_as_string(label, "auto"))
-    if isinstance(label, np.generic):
-        label = float(str(label)) if isinstance(label, np.float32) else label.item()
-    if isinstance(label, str):
-        text = label.strip()
-        if not _PLAIN_NUMBER.fullmatch(text):
-            return text or None
-        whole, _, fraction = text.partition(".")
-        return float(text) if fraction.strip("0") else int(whole)
-    if label is None or (label == label) is not True:  # NaN, NaT, and the NA of pandas.
-        return None
-    if isinstance(label, bool) or not isinstance(label, int | float):
-        return str(label)
-    return int(label) if isinstance(label, float) and label.is_integer() else label
-
-
-def distinct(name: str, values: Any) -> tuple[list[Label | None], np.ndarray]:
-    """The different values, each spelled canonically, and the place of each row's among them."""
-    array = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    if array.ndim != 1:
-        raise ValueError(f"{name} must be a vector of labels, not of shape {array.shape}.")
-    if array.dtype.kind != "O":
-        found, places = np.unique(array, return_inverse=True)
-        return list(map(canonical, found)), places
-    seen = {value: place for place, value in enumerate(dict.fromkeys(array))}
-    return list(map(canonical, seen)), np.fromiter(map(seen.__getitem__, array), int, len(array))
-
-
-def _meaning(label: Label | None) -> Label | None:
-    """What two spellings can share: 5 for "05", 0.5 for "0.50", and one case for "TRUE"."""
-    if not isinstance(label, str):
-        return label
-    if re.fullmatch(r"-?\d+(\.\d*)?", label):
-        return float(label) if "." in label else int(label)
-    return label.title() if label.title() in ("True", "False") else label
-
-
-def in_order(labels: Any) -> tuple[Label, ...]:
-    def place(label: Label) -> tuple[Any, ...]:
-        return isinstance(_meaning(label), str), _meaning(label), str(label)
-
-    return tuple(sorted(set(labels) - {None}, key=place))
-
-
-@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Labels:
-    """Each row's place among the labels, or MISSING, or UNSEEN."""
+    """A categorical covariate.
 
-    codes: FloatArray
+    Attributes:
+        codes: Each row's index among the labels, or MISSING, or UNSEEN; (rows,).
+        labels: The levels, in order.
+        name: What messages call it.
+        closed: Whether a new label that is not among the levels is an error.
+    """
+
+    codes: IntArray
     labels: tuple[Label, ...] = jax.tree.static()
     name: str = jax.tree.static()
-    closed: bool = jax.tree.static()  # Whether a label that is not among them is an error.
+    closed: bool = jax.tree.static()
 
-    @staticmethod
-    def read(name: str, values: Any, levels: Any = None, *, closed: bool = True) -> "Labels":
-        """`levels` lists the labels in order, or is their number if they are 0, 1, 2 and so on."""
+    @classmethod
+    def read(
+        cls, name: str, values: ArrayLike, levels: Levels | None = None, *, closed: bool = True
+    ) -> Self:
+        """Code a vector of labels. They are sorted, unless `levels` gives their order."""
         if levels is None:
             if is_traced(values):
                 raise ValueError(f"{name} is traced, so pass its labels or their count as levels=.")
@@ -173,17 +179,18 @@ class Labels:
             labels = tuple(label for label in map(canonical, levels) if label is not None)
         if not labels or len(set(labels)) < len(labels):
             raise ValueError(f"{name} must have at least one label, and its levels must differ.")
-        return replace(Labels(np.zeros(0), labels, name, True).at(values), closed=closed)
+        return replace(cls(np.zeros(0), labels, name, True).at(values), closed=closed)
 
-    def at(self, new: Any) -> "Labels":
+    def at(self, new: ArrayLike) -> Self:
+        """The same covariate with new values, coded by the same levels."""
         if is_traced(new):
-            return replace(self, codes=self._search(new))
-        found, places = distinct(self.name, new)
+            return replace(self, codes=self._traced_codes(jnp.asarray(new)))
+        found, index = distinct(self.name, new)
         known: dict[Label | None, int] = {label: code for code, label in enumerate(self.labels)}
         if not known.keys() >= {*found} - {None}:  # Another spelling will do, if only one fits.
-            meanings = Counter(map(_meaning, self.labels))
-            meant = {_meaning(a): a for a in self.labels if meanings[_meaning(a)] == 1}
-            found = [a if a in known else meant.get(_meaning(a), a) for a in found]
+            meanings = Counter(map(meaning, self.labels))
+            meant = {meaning(a): a for a in self.labels if meanings[meaning(a)] == 1}
+            found = [a if a in known else meant.get(meaning(a), a) for a in found]
         unknown = in_order(label for label in found if label not in known)
         if unknown and self.closed:
             raise ValueError(
@@ -192,19 +199,20 @@ class Labels:
             )
         known[None] = MISSING
         codes = np.array([known.get(label, UNSEEN) for label in found], np.int32)
-        return replace(self, codes=codes[places])
+        return replace(self, codes=codes[index])
 
-    def _search(self, new: FloatArray) -> FloatArray:
+    def _traced_codes(self, new: jax.Array) -> jax.Array:
+        """By binary search. Compiled code cannot raise, so what would be an error is MISSING."""
         if any(isinstance(label, str) for label in self.labels):
             raise ValueError(f"{self.name} is traced, so its labels must be numbers.")
-        xp, order = namespace(new), np.argsort(self.labels).astype(np.int32)
-        ranked = xp.asarray(np.sort(self.labels), new.dtype)
-        place = xp.minimum(xp.searchsorted(ranked, new), len(order) - 1)
-        unknown = xp.where(xp.isnan(new) | self.closed, MISSING, UNSEEN).astype(np.int32)
-        return xp.where(ranked[place] == new, xp.asarray(order)[place], unknown)
+        order = np.argsort(self.labels).astype(np.int32)
+        ranked = jnp.asarray(np.sort(self.labels), new.dtype)
+        rank = jnp.minimum(jnp.searchsorted(ranked, new), len(order) - 1)
+        unknown = jnp.where(jnp.isnan(new) | self.closed, MISSING, UNSEEN).astype(np.int32)
+        return jnp.where(ranked[rank] == new, jnp.asarray(order)[rank], unknown)
 
-    def settled(self, weight: FloatArray) -> "Labels":
-        """Without the labels that no weighted row has."""
+    def settled(self, weight: FloatArray) -> Self:
+        """Without the levels that no row of positive weight has."""
         if is_traced(self.codes, weight):
             return self
         codes = np.asarray(self.codes)
@@ -213,14 +221,51 @@ class Labels:
         recoded[kept], recoded[MISSING] = np.arange(len(kept)), MISSING
         return replace(self, codes=recoded[codes], labels=tuple(self.labels[k] for k in kept))
 
-    def missing(self) -> FloatArray:
-        return self.codes == MISSING
+    def missing(self) -> BoolArray:
+        """Whether each row lacks a label."""
+        return namespace(self.codes).equal(self.codes, MISSING)
 
-    def cut(self, rows: slice) -> "Labels":
-        return replace(self, codes=self.codes[rows])
-
-    def filled(self) -> FloatArray:
+    def filled(self) -> IntArray:
+        """The codes, with 0 where a label is missing or unseen."""
         return namespace(self.codes).maximum(self.codes, 0)
 
+    def cut(self, rows: slice) -> Self:
+        """A slice of the rows."""
+        return replace(self, codes=self.codes[rows])
 
-Variable = Any  # Numbers or Labels. Each kind of term knows which it holds.
+    def as_given(self) -> np.ndarray:
+        """Each row's label, or None, in an array of dtype object."""
+        return np.array([*self.labels, None, None], object)[self.codes]
+
+    def grid(self, count: int) -> np.ndarray:
+        """All the levels, whatever the `count`, in an array of dtype object."""
+        return np.array(self.labels, object)
+
+    def to_document(self) -> Document:
+        """Its part of a model file."""
+        return {
+            "name": self.name,
+            "codes": self.codes,
+            "levels": list(self.labels),
+            "closed": self.closed,
+        }
+
+    @classmethod
+    def from_document(cls, document: Document, rows: int) -> Self:
+        """The inverse of `to_document`."""
+        labels = tuple(document["levels"])
+        if not labels or not all(isinstance(label, int | float | str) for label in labels):
+            raise ValueError("levels must be numbers or text")
+        codes = documents.indices(document, "codes", rows, within=range(UNSEEN, len(labels)))
+        return cls(codes, labels, str(document["name"]), bool(document["closed"]))
+
+
+type Variable = Numbers | Labels
+
+# Model files hold these keys.
+VARIABLES: dict[str, type[Variable]] = {"numbers": Numbers, "labels": Labels}
+
+
+def multiplier(term: str, by: ArrayLike | None) -> tuple[Numbers, ...]:
+    """The variable that multiplies a term's effect, in its own units; or none if `by` is None."""
+    return () if by is None else (Numbers.read(f"by of {term}", by, scaled=False),)

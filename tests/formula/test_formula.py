@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jqr.formula import builders
+from jqr.formula.columns import CovariateReader
 from jqr.formula.parsing import parse
 from jqr.io.sheet import as_sheet
 
@@ -15,9 +16,7 @@ SHEET = as_sheet(
 
 
 def names(formula):
-    return [
-        term.name for term in builders.build(parse(formula), builders.Reader(SHEET, {}, {}), {})
-    ]
+    return [term.name for term in builders.build(parse(formula), CovariateReader(SHEET), {})]
 
 
 def test_names_of_every_kind():

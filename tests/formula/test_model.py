@@ -150,6 +150,11 @@ def test_an_offset_loses_no_term():
         fit("y ~ x + I(x^2) + I(x^3)", DATA.assign(x=2010 + 12 * DATA.x))
 
 
+def test_a_column_of_dates_stays_one():
+    with pytest.raises(ValueError, match="day must hold dates"):
+        fit("y ~ h:day").predict(DATA.assign(day=DATA.index))
+
+
 def test_labels_match_in_another_spelling():
     model = fit("y ~ re(cluster)", DATA.assign(cluster=DATA.cluster.map("{:02}".format)))
     np.testing.assert_allclose(model.predict(DATA), model.predict())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jqr.io.model_file import replacing
+from jqr.io.atomic import replacing
 from jqr.io.reading import read_sheet
 from jqr.io.writing import write_table
 

@@ -5,7 +5,7 @@ from independent import KERNELS, asymmetric_least_squares, pinball, quantile_lin
 from scipy import stats
 
 import jqr
-from jqr.simulate import ERRORS, Model, abberger, scenario
+from jqr.simulate import ERRORS, LocationScaleModel, abberger, scenario
 
 X, Y = wavy(200)
 GRID, TAU = np.geomspace(0.04, 1, 9), np.array([0.25, 0.75])
@@ -58,7 +58,7 @@ def test_cross_validation_refits_without_each_row(loss, kernel):
 
 
 def test_rules_approach_the_asymptotic_bandwidth():
-    model = Model(
+    model = LocationScaleModel(
         lambda rng: rng.uniform(size=900), lambda x: np.sin(6 * x), lambda x: 0.2, ERRORS["normal"]
     )
     variance = 0.2**2 * TAU * (1 - TAU) / stats.norm.pdf(stats.norm.ppf(TAU)) ** 2

@@ -6,6 +6,7 @@ from scipy.interpolate import BSpline
 
 import jqr
 from jqr import terms
+from jqr.terms import penalties
 
 DATA = table()
 X, U, Y = DATA["x"], DATA["u"], DATA["y"]
@@ -58,6 +59,58 @@ def test_a_term_has_its_design_and_penalty(name):
     fit = jqr.additive_expectile([term], Y, 0.5, lambdas=0.3)
     for found in fit.fitted, fit.predict([new]), design @ fit.coefficients:
         np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+def assert_decomposes(spectrum, penalty):
+    values, vectors = spectrum
+    assert (np.diff(values) >= 0).all()
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(len(values)), atol=1e-10)
+    np.testing.assert_allclose(vectors * values @ vectors.T, penalty, atol=1e-10)
+
+
+@pytest.mark.parametrize("size", [4, 7, 8, 24])
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_spline_basis_owes_nothing_to_the_library(size, order, monkeypatch):
+    steps = np.linalg.matrix_power(np.eye(size) - np.roll(np.eye(size), 1, 1), order)
+    assert_decomposes(penalties.cyclic_spectrum(size, order), steps.T @ steps)
+    expected = penalties.difference_spectrum(size, order)
+    assert_decomposes(expected, roughness(size, order))
+
+    def other_svd(matrix, full_matrices):
+        left, roots, right = linalg.svd(matrix, full_matrices, lapack_driver="gesvd")
+        signs = (-1.0) ** (np.arange(len(roots)) // 2)
+        return left * signs, roots, signs[:, None] * right
+
+    monkeypatch.setattr(np.linalg, "svd", other_svd)
+    monkeypatch.setattr(np.linalg, "qr", lambda a: [-m for m in linalg.qr(a, mode="economic")])
+    found = penalties.difference_spectrum.__wrapped__(size, order)
+    np.testing.assert_allclose(found.vectors, expected.vectors, atol=1e-10)
+
+
+@pytest.mark.parametrize("penalty", [np.eye(8), CYCLE.T @ CYCLE, roughness(8)])
+def test_a_custom_basis_owes_nothing_to_the_library(penalty, monkeypatch):
+    expected, eigh = penalties.symmetric_spectrum(penalty, 1e-14), np.linalg.eigh
+    assert_decomposes(expected, penalty)
+
+    def other_eigh(matrix):
+        rotation = np.linalg.qr(np.random.default_rng(0).normal(size=matrix.shape))[0]
+        values, vectors = eigh(rotation.T @ matrix @ rotation)
+        return values, rotation @ vectors
+
+    monkeypatch.setattr(np.linalg, "eigh", other_eigh)
+    found = penalties.symmetric_spectrum(penalty, 1e-14)
+    np.testing.assert_allclose(found.vectors, expected.vectors, atol=1e-10)
+
+
+class Quadratic(jqr.Term):
+    def rows(self):
+        return terms.Rows(None, self.numbers[0].filled()[:, None] ** np.array([[1, 2]]))
+
+
+def test_a_term_of_ones_own_fits():
+    fit = jqr.additive_expectile([Quadratic((terms.Numbers.read("x", X),), "x")], Y, 0.5)
+    expected = np.polynomial.Polynomial.fit(X, Y, 2)
+    np.testing.assert_allclose(fit.predict([U]), expected(U), atol=1e-8)
 
 
 def test_a_spline_goes_on_as_its_tangent():
