@@ -1,28 +1,42 @@
 """`jqr smooth`: local quantile or expectile curves from a file."""
 
+__lazy_modules__ = ["jqr.plots.style"]
+
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-import jqr
 from jqr.cli import common
 from jqr.cli.common import Decimal, LossName, Numbers, Output, Stream
 from jqr.core import checks, text
+from jqr.core.losses import loss_named
 from jqr.core.threads import progress
 from jqr.io.reading import read_sheet
 from jqr.io.writing import write_table
+from jqr.local.bandwidth.selection import select_for_method
+from jqr.local.fit import fit_local
+from jqr.local.method import LocalMethod
+from jqr.local.result import LocalFit
+from jqr.plots.style import panels, plain
 from jqr.terms.variables import Labels
 
-_MOST_PANELS = 36
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PANELS = 36  # In a figure of more than six by six, no panel could be read.
+_SECONDS_PER_DAY = 86_400
 
 
-class Group(NamedTuple):
+class GroupFit(NamedTuple):
+    """The rows that have one label of `--by`, and their curves."""
+
     label: str | None
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray
-    fit: jqr.LocalFit
+    fit: LocalFit
 
 
 def smooth(
@@ -84,22 +98,24 @@ def smooth(
     names = [name for name in (x, y, by, weights) if name is not None]
     sheet = read_sheet(file, names, decimal, date_format)
     xs, ys = sheet.numbers(x, dates=True), sheet.numbers(y)
-    ws = np.ones(len(ys)) if weights is None else checks.weights(sheet.numbers(weights))
+    ws = np.ones(len(ys)) if weights is None else np.asarray(checks.weights(sheet.numbers(weights)))
     labels = Labels.read("--by", np.zeros(len(ys)) if by is None else sheet.labels(by))
     complete = checks.complete_rows(np.isnan(xs) | np.isnan(ys) | labels.missing(), ws)
     labels = labels.settled(complete)
     count = len(labels.labels)
     if plot is not None and count > _MOST_PANELS:
         raise ValueError(f"--plot draws up to {_MOST_PANELS} groups, and {by!r} has {count:,}.")
-    unit = 86_400 if xs.dtype.kind == "M" else 1  # Dates count in seconds inside, and days here.
+    # A fit measures dates in seconds, and this command in days.
+    unit = _SECONDS_PER_DAY if xs.dtype.kind == "M" else 1
     given = None if bandwidth is None else bandwidth * unit
-    options = {"kernel": kernel} | ({"solver": solver} if loss == "quantile" else {})
+    rho = loss_named(loss)
+    method = LocalMethod(rho, kernel, solver=solver if rho.kinked else "exact")
 
     groups = []
     for code, label in enumerate(progress(labels.labels, "Groups") if by else labels.labels):
         rows = complete & (labels.codes == code)
-        fit = _fit(xs[rows], ys[rows], levels, given, criterion, loss, weights=ws[rows], **options)
-        groups.append(Group(str(label) if by else None, xs[rows], ys[rows], ws[rows], fit))
+        fit = _fit(method, xs[rows], ys[rows], ws[rows], levels, given, criterion)
+        groups.append(GroupFit(str(label) if by else None, xs[rows], ys[rows], ws[rows], fit))
 
     title = f"Local linear {loss}s of {y} on {x}, {kernel} kernel"
     common.say("\n".join([title, *(_summary(group, by, unit) for group in groups)]), output)
@@ -107,38 +123,46 @@ def smooth(
         common.draw(plot, lambda figure: _draw(figure, groups, x, y, by, interval))
     if output is not None:
         columns = zip(*(_curves(group, by, x, points, interval) for group in groups), strict=True)
-        write_table(output, [(own[0][0], np.hstack([part for _, part in own])) for own in columns])
+        write_table(output, list(map(_joined, columns)))
     if save is not None:  # Last, so that a run that fails leaves an earlier fit in place.
         groups[0].fit.save(save)
 
 
 def _fit(
-    x: Any, y: Any, levels: Any, bandwidth: Any, criterion: str | None, loss: str, **options: Any
-) -> jqr.LocalFit:
-    if criterion is not None:
-        chosen = jqr.select_bandwidth(x, y, levels, criterion=criterion, loss=loss, **options)
-        bandwidth = chosen.bandwidth
-        if np.isnan(bandwidth).any():
-            raise ValueError(f"--criterion {criterion} cannot score these data; leave it out.")
-    local = jqr.local_quantile if loss == "quantile" else jqr.local_expectile
-    return local(x, y, levels, bandwidth, **options)
+    method: LocalMethod,
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    levels: np.ndarray,
+    bandwidth: float | None,
+    criterion: str | None,
+) -> LocalFit:
+    if criterion is None:
+        return fit_local(method, x, y, levels, bandwidth, weights=weights)
+    chosen = select_for_method(method, criterion, x, y, levels, weights=weights).bandwidth
+    if np.isnan(np.asarray(chosen)).any():
+        raise ValueError(f"--criterion {criterion} cannot score these data; leave it out.")
+    return fit_local(method, x, y, levels, chosen, weights=weights)
 
 
-def _summary(group: Group, by: str | None, unit: int) -> str:
+def _summary(group: GroupFit, by: str | None, unit: int) -> str:
+    """A table of each level's choices, and of the share of the rows below its curve."""
     fit, rows = group.fit, text.count(len(group.y), "row")
     below = np.average(group.y < fit.predict(), axis=1, weights=group.weights)
-    lines = [f"\n{by} = {group.label}: {rows}" if by else f"\n{rows}"]
-    width_name = "bandwidth" if unit == 1 else "h, in days"
-    lines.append(f"{'tau':>8} {width_name:>11} {'smoothing':>11} {'below':>8}")
-    columns = fit.tau, fit.bandwidth, fit.smoothing, below
-    for tau, bandwidth, width, share in zip(*columns, strict=True):
-        lines.append(f"{tau:8g} {bandwidth / unit:11.4g} {width:11.4g} {share:8.1%}")
-    return "\n".join(lines)
+    columns: dict[str, Iterable[object]] = {
+        "tau": [f"{level:g}" for level in fit.tau],
+        "bandwidth" if unit == 1 else "h, in days": fit.bandwidth / unit,
+        "smoothing": fit.smoothing,
+        "below": [f"{share:.1%}" for share in below],
+    }
+    heading = f"{by} = {group.label}: {rows}" if by else rows
+    return "\n".join(["", heading, *text.table(columns)])
 
 
 def _curves(
-    group: Group, by: str | None, x: str, points: int | None, coverage: float | None
+    group: GroupFit, by: str | None, x: str, points: int | None, coverage: float | None
 ) -> list[tuple[str, np.ndarray]]:
+    """The named columns of the output table, for one group."""
     at, first = np.unique(group.x, return_index=True)
     new = None
     if points is not None:
@@ -148,11 +172,15 @@ def _curves(
     return [*([(by, np.full(len(at), group.label, object))] if by else []), (x, at), *curves]
 
 
-def _draw(
-    figure: Any, groups: list[Group], x: str, y: str, by: str | None, coverage: float | None
-) -> None:
-    from jqr.plots.style import panels, plain
+def _joined(parts: Iterable[tuple[str, np.ndarray]]) -> tuple[str, np.ndarray]:
+    """One named column, from its part in each group."""
+    (name, *_), values = zip(*parts, strict=True)
+    return name, np.hstack(values)
 
+
+def _draw(
+    figure: "Figure", groups: list[GroupFit], x: str, y: str, by: str | None, coverage: float | None
+) -> None:
     for ax, group in zip(panels(figure, len(groups), share_y=True), groups, strict=True):
         group.fit.plot(ax, coverage=coverage)
         ax.set(xlabel=plain(x), ylabel=plain(y), title=plain(f"{by} = {group.label}") if by else "")

@@ -1,30 +1,41 @@
 """The result of a local fit."""
 
+__lazy_modules__ = ["jqr.plots.local"]
+
 import os
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.core import checks, rearrangement, text
-from jqr.core.dispatch import FloatArray, is_traced
+from jqr.core.arrays import pick, stacked
+from jqr.core.dispatch import BoolArray, FloatArray, is_traced, namespace
 from jqr.io import model_file
 from jqr.local import intervals
 from jqr.local.setting import Setting
+from jqr.local.solvers.windows import OUTER_RADIUS
 from jqr.local.sweep import Certificate
+from jqr.plots.local import draw_curves, drawing_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SHOWN = 12  # Curves in a fit's description.
+_LISTED_CURVES = 12  # The most curves in a fit's description, which then fits on a screen.
 
 
-@model_file.storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class LocalFit:
-    """Local quantile or expectile curves. Arrays over points have the batch shape, then theirs.
+    """Local quantile or expectile curves, from `local_quantile` or `local_expectile`.
+
+    The first four arrays have the batch shape followed by the shape of the points. Fits that
+    `jax.vmap` or `for_each` has stacked have further axes in front, and `predict` and `interval`
+    treat each of them on its own.
 
     Attributes:
         fitted: Each level's own solution at the points. Unlike `predict`, these curves may cross.
@@ -33,63 +44,133 @@ class LocalFit:
         converged: Whether each fit is the minimiser. It is false where the fit is NaN.
         certificate: The proof of that for exact quantile fits, and otherwise None.
         tau, bandwidth, smoothing: What each curve was made with, in the batch shape.
+        setting: The data and the options in standard units, from which predictions are made.
+        points: `at` in standard units, or None if the points are the rows.
+
+    References:
+        Fan and Gijbels (1996), Local Polynomial Modelling and Its Applications.
+
+    Example:
+        >>> import jqr
+        >>> fit = jqr.local_quantile([0, 1, 2, 3, 4], [0, 1, 9, 3, 4], 0.5, bandwidth=10.0)
+        >>> fit
+        Local linear quantile fit, epanechnikov kernel: 5 fits, 5 converged
+        tau  bandwidth  smoothing
+        0.5         10          0
+        >>> fit.predict([0.5, 2.5])
+        array([0.5, 2.5])
     """
 
     fitted: FloatArray
     slope: FloatArray
     leverage: FloatArray
-    converged: FloatArray
+    converged: BoolArray
     certificate: Certificate | None
     tau: FloatArray
     bandwidth: FloatArray
     smoothing: FloatArray
     setting: Setting
-    points: FloatArray | None  # `at` in standard units.
+    points: FloatArray | None
 
-    def predict(self, x_new: Any = None, *, rearrange: bool = True) -> FloatArray:
-        """The curves at `x_new`, by default at the fit's own points.
+    @property
+    def stacked_axes(self) -> int:
+        """The number of leading axes that `jax.vmap` or `for_each` added; 0 for a single call."""
+        return rearrangement.stacked_axes(self, self.setting.sample.y_scale.unit)
 
-        Each point gets its own local fit. Curves of different levels are sorted so that they do
-        not cross, unless `rearrange` is false.
+    def predict(self, x_new: ArrayLike | None = None, *, rearrange: bool = True) -> FloatArray:
+        """The curves at new points, each of which gets its own local fit.
+
+        Args:
+            x_new: Values of x, in any shape; by default the fit's own points.
+            rearrange: Whether to sort the curves of different levels, so that they do not cross.
+
+        Returns:
+            An array of the batch shape followed by the shape of the points.
+
+        References:
+            Chernozhukov, Fernandez-Val and Galichon (2010), Quantile and probability curves
+            without crossing.
         """
-        curves = self.fitted
+        curves, stack = self.fitted, self.stacked_axes
         if x_new is not None:
-            setting = self.setting.joined(x_new)
-            curves = evaluate(setting, setting.sample.points("x_new", x_new)).fitted
-        return (
-            rearrangement.rearrange(curves, self.setting.tau, self.tau.shape)
-            if rearrange
-            else curves
-        )
+            if stack:
+                return self._for_each_fit(lambda fit: fit.predict(x_new, rearrange=rearrange))
+            setting = self.setting.promoted(x_new)
+            curves = evaluate(setting, setting.sample.read_points("x_new", x_new)).fitted
+        if not rearrange:
+            return curves
+        return rearrangement.rearrange(curves, self.setting.tau, self.tau.shape, stack)
 
     def interval(
-        self, new: Any = None, *, coverage: float = 0.95, simultaneous: bool = False
+        self, new: ArrayLike | None = None, *, coverage: float = 0.95, simultaneous: bool = False
     ) -> tuple[FloatArray, FloatArray]:
-        """Confidence limits for the true curves at `new`, by default at the fit's own points.
+        """Confidence limits for the true curves.
 
         They allow for the bias of smoothing and for a scale that changes with x, and contain
-        `predict(new)`. `simultaneous` limits hold for the whole range of x at once.
+        `predict(new)`.
+
+        Args:
+            new: Values of x, in any shape; by default the fit's own points.
+            coverage: The probability that the limits hold the true curve.
+            simultaneous: Whether they are to hold it over the whole range of x at once.
+
+        Returns:
+            The lower and the upper limits, each in the shape of `predict(new)`.
+
+        References:
+            Wahba (1983), Bayesian "confidence intervals" for the cross-validated smoothing spline.
         """
-        coverage = checks.coverage(coverage)
-        curves, setting = self.predict(new), self.setting.joined(new, coverage)
+        if self.stacked_axes:
+            return self._for_each_fit(
+                lambda fit: fit.interval(new, coverage=coverage, simultaneous=simultaneous)
+            )
+        alpha = 1 - checks.coverage(coverage)
+        curves, setting = self.predict(new), self.setting.promoted(new, alpha)
         sample, cast = setting.sample, setting.sample.precision.cast
         own = sample.x if self.points is None else self.points
-        points = (cast(own) if new is None else sample.points("new", new)).ravel()
+        points = (cast(own) if new is None else sample.read_points("new", new)).ravel()
         y_scale = jax.tree.map(cast, sample.y_scale)
         fits = y_scale.apply(cast(curves)).reshape(self.tau.size, len(points))
-        half = intervals.half_widths(setting, points, fits, cast(1 - coverage), bool(simultaneous))
+        half = intervals.half_widths(setting, points, fits, cast(alpha), bool(simultaneous))
         half = y_scale.unit * half.reshape(curves.shape)
         return curves - half, curves + half
 
     def plot(self, ax: "Axes | None" = None, *, coverage: float | None = None) -> "Axes":
-        """Draw the data and the curves, and with `coverage` their pointwise intervals."""
-        from jqr.plots.local import plot_fit
+        """Draw the data and the curves.
 
-        return plot_fit(self, ax, coverage)
+        Args:
+            ax: The matplotlib axes to draw on; by default those of a new figure.
+            coverage: If given, pointwise intervals of this coverage are drawn too.
+
+        Returns:
+            The axes.
+        """
+        if self.stacked_axes:
+            raise ValueError(
+                "These fits are stacked. Plot one, such as jax.tree.map(lambda a: a[0], fits)."
+            )
+        sample = self.setting.sample
+        x = sample.used_x()
+        y = np.asarray(sample.y_scale.undo(sample.y))[np.asarray(sample.weight) > 0]
+        at = sample.original_x(drawing_points(x if self.points is None else np.ravel(self.points)))
+        shape = self.tau.size, len(at)
+        with warnings.catch_warnings():  # An empty window shows as a gap.
+            warnings.filterwarnings("ignore", ".*no row in the window", checks.FitWarning)
+            curves, limits = np.reshape(self.predict(at), shape), None
+            if coverage is not None:
+                limits = np.reshape(self.interval(at, coverage=coverage), (2, *shape))
+        tau, bandwidth = np.ravel(self.tau), np.ravel(self.bandwidth)
+        return draw_curves(ax, sample.original_x(x), y, at, curves, limits, tau, bandwidth)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the data, from which every prediction is made."""
         model_file.write(path, self)
+
+    def _for_each_fit[R](self, function: Callable[["LocalFit"], R]) -> R:
+        """Apply a function to each fit along the first stacked axis, and stack its results."""
+        if namespace(self) is np:
+            return stacked([function(pick(self, index)) for index in range(len(self.tau))])
+        return jax.vmap(function)(self)
 
     def __repr__(self) -> str:
         method = self.setting.method
@@ -99,47 +180,48 @@ class LocalFit:
             return f"<{kind}>"
         made = text.count(self.fitted.size, "fit")
         lines = [f"{kind}: {made}, {int(self.converged.sum()):,} converged"]
-        lines.append(f"{'tau':>8} {'bandwidth':>11} {'smoothing':>11}")
-        curves = list(zip(*map(np.ravel, (self.tau, self.bandwidth, self.smoothing)), strict=True))
-        lines += [f"{tau:8.4g} {h:11.4g} {width:11.4g}" for tau, h, width in curves[:_SHOWN]]
-        if len(curves) > _SHOWN:
-            lines.append(f"  and {len(curves) - _SHOWN:,} more curves")
+        columns = {"tau": self.tau, "bandwidth": self.bandwidth, "smoothing": self.smoothing}
+        lines += text.table({name: np.ravel(v)[:_LISTED_CURVES] for name, v in columns.items()})
+        if self.tau.size > _LISTED_CURVES:
+            lines.append(f"and {text.count(self.tau.size - _LISTED_CURVES, 'more curve')}")
         return "\n".join(lines)
 
 
 def evaluate(setting: Setting, at: FloatArray | None) -> LocalFit:
-    """Fit the curves at the standard points `at`, or at the rows, and warn of what went wrong."""
+    """Fit the curves at the standard points `at`, or at the rows, and warn of fits that failed."""
     sample, fits = setting.sample, setting.sweep(at)
     x_scale, y_scale = jax.tree.map(sample.precision.cast, (sample.x_scale, sample.y_scale))
-    tau, bandwidth, width = jax.tree.map(lambda v: v.reshape(setting.batch), setting.members())
+    curves = jax.tree.map(lambda values: values.reshape(setting.batch), setting.curves())
     fit = LocalFit(
         fitted=y_scale.undo(fits.value),
         slope=fits.slope * (y_scale.unit / x_scale.unit),
         leverage=fits.leverage,
         converged=fits.converged,
         certificate=fits.certificate,
-        tau=tau,
-        bandwidth=bandwidth * x_scale.unit,
-        smoothing=0 * tau if width is None else width * y_scale.unit,
+        tau=curves.tau,
+        bandwidth=curves.bandwidth * x_scale.unit,
+        smoothing=0 * curves.tau if curves.smoothing is None else curves.smoothing * y_scale.unit,
         setting=setting,
         points=at,
     )
     if not is_traced(fit) and not np.asarray(fit.converged).all():
-        _report(fit)
+        _warn_of_failures(fit)
     return fit
 
 
-def _report(fit: LocalFit) -> None:
+def _warn_of_failures(fit: LocalFit) -> None:
+    """Count the fits whose windows were empty, and those that did not converge."""
     sample, method = fit.setting.sample, fit.setting.method
-    x, used = np.asarray(sample.x), np.asarray(sample.weight) > 0
-    points = np.where(used, x, np.nan) if fit.points is None else np.asarray(fit.points)
+    rows = np.where(np.asarray(sample.weight) > 0, np.asarray(sample.x), np.nan)
+    points = rows if fit.points is None else np.asarray(fit.points)
     missing = np.isnan(np.asarray(fit.fitted))
     empty = missing & ~np.isnan(points)
     if empty.any():
-        lonely, x = np.broadcast_to(points, empty.shape)[empty], np.sort(x[used])
-        after = np.searchsorted(x, lonely)
-        gaps = np.minimum(*(abs(x.take(after - side, mode="clip") - lonely) for side in (0, 1)))
-        needed = gaps.max() * float(sample.x_scale.unit) / (1 if method.shape.kinks else 10)
+        isolated, x = np.broadcast_to(points, empty.shape)[empty], np.sort(sample.used_x())
+        after = np.searchsorted(x, isolated)
+        gaps = np.minimum(*(abs(x.take(after - side, mode="clip") - isolated) for side in (0, 1)))
+        radius = min(method.kernel_function.support, OUTER_RADIUS)
+        needed = gaps.max() * float(sample.x_scale.unit) / radius
         unit = "" if sample.epoch is None else " seconds"
         checks.warn(
             f"{text.count(empty.sum(), 'fit')} had no row in the window and gave NaN. "

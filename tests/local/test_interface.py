@@ -5,6 +5,7 @@ import pytest
 from independent import wavy
 
 import jqr
+from jqr.core.rearrangement import rearrange
 
 X, Y = wavy(120)
 FITS = [
@@ -95,6 +96,14 @@ def test_predictions_never_cross():
     assert (np.diff(fit.fitted[[1, 2, 0]], axis=0) < 0).any()
     np.testing.assert_array_equal(fit.predict(X)[[1, 2, 0]], np.sort(fit.fitted, axis=0))
     np.testing.assert_array_equal(fit.predict(X, rearrange=False), fit.fitted)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_sorting_keeps_bandwidths_apart_when_the_levels_are_repeated_for_each(traced):
+    curves = np.random.default_rng(0).normal(size=(3, 2, 5))
+    tau = np.tile([[0.2], [0.5], [0.8]], 2)
+    sort = jax.jit(rearrange, static_argnums=2) if traced else rearrange
+    np.testing.assert_allclose(sort(curves, tau, (3, 2)), np.sort(curves, axis=0), rtol=1e-6)
 
 
 def test_new_bandwidths_and_sizes_do_not_recompile(caplog):

@@ -1,8 +1,14 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from independent import KERNELS, asymmetric_least_squares, smoothed_line, wavy
+from scipy.optimize import minimize
 
 import jqr
+from jqr.core.losses import Loss, asymmetry
+from jqr.local.fit import fit_local
+from jqr.local.method import LocalMethod
 
 
 @pytest.mark.parametrize(
@@ -41,6 +47,34 @@ def test_smoothed_quantiles_solve_their_equations(n):
         line = smoothed_line(x - x[row], y, weight, 0.8, widths[width])
         found = fit.fitted[width, band, row], fit.slope[width, band, row]
         np.testing.assert_allclose(found, line, atol=1e-8)
+
+
+@dataclass(frozen=True)
+class QuarticLoss(Loss):
+    name, symbol, power = "quartic", "p", 4
+
+    def value(self, r, tau, width=None):
+        return asymmetry(r, tau) * r**4
+
+    def score(self, r, tau, width=None):
+        return 4 * asymmetry(r, tau) * r**3
+
+    def curvature(self, r, tau, width=None):
+        return 12 * asymmetry(r, tau) * r**2
+
+
+def test_any_smooth_loss_is_minimised():
+    x, y = wavy(200)
+    fit = fit_local(LocalMethod(QuarticLoss()), x, y, 0.8, 0.2)
+    assert fit.converged.all()
+
+    def objective(line, dx):
+        r = y - line[0] - line[1] * dx
+        return KERNELS["epanechnikov"](dx / 0.2) @ (np.where(r < 0, 0.2, 0.8) * r**4)
+
+    for row in range(5):
+        best = minimize(objective, [0, 0], (x - x[row],), jac="3-point", tol=1e-10)
+        np.testing.assert_allclose([fit.fitted[row], fit.slope[row]], best.x, atol=1e-5)
 
 
 def test_smoothing_tends_to_the_exact_fit_and_zero_is_it():

@@ -80,6 +80,28 @@ def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
     np.testing.assert_allclose(np.sum(outside[0], axis=1), [7, 7, 0], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "tau", [[0.8, 0.2], [[0.5, 0.45], [0.45, 0.5]]], ids=["one level each", "two levels each"]
+)
+def test_stacked_fits_predict_as_each_does_alone(tau):
+    ys, tau = np.stack([Y, Y + 10]), np.array(tau)
+    alone = [jqr.local_quantile(X, y, own, 0.1) for y, own in zip(ys, tau, strict=True)]
+    with jax.enable_x64(True):
+        fits = jax.vmap(lambda y, tau: jqr.local_quantile(X, y, tau, 0.1))(ys, tau)
+        np.testing.assert_allclose(
+            jax.jit(jqr.LocalFit.predict)(fits), [a.predict() for a in alone]
+        )
+        np.testing.assert_allclose(fits.predict(X), [a.predict(X) for a in alone])
+    fits = jax.device_get(fits)  # As `for_each` gives them.
+    for new in (None, AT):
+        np.testing.assert_allclose(fits.predict(new), [a.predict(new) for a in alone])
+    np.testing.assert_allclose(np.stack(fits.interval(AT), 1), [a.interval(AT) for a in alone])
+    with pytest.raises(ValueError, match="stacked"):
+        fits.plot()
+    with pytest.raises(ValueError, match="first axes"):
+        jax.tree.map(lambda values: np.moveaxis(values, 0, -1), fits).predict()
+
+
 def test_float32_is_kept_and_certified_in_a_large_sample():
     x, y = (values.astype(np.float32) for values in wavy(5000))
     tau, bandwidths = np.array([[0.05], [0.5]]), np.array([0.01, 0.3])
@@ -99,7 +121,7 @@ def test_float32_is_kept_and_certified_in_a_large_sample():
     assert np.quantile(abs(np.asarray(fit.fitted) - expected.fitted), 0.9) < 1e-5
 
 
-def test_float32_walks_through_windows_whose_rounding_outweighs_a_row():
+def test_float32_copes_with_windows_whose_rounding_outweighs_a_row():
     x, y = jqr.simulate.abberger(1, 100_000, stretch=True).sample(0)
     fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), 0.75, 25_000, at=x[::4])
     assert fit.converged.all()

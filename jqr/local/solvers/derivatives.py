@@ -9,8 +9,8 @@ from jax import Array, lax
 from jqr.core.arrays import anywhere, constant
 from jqr.core.losses import Loss
 from jqr.local.kernels import Kernel
-from jqr.local.solvers.lines import Estimate, Normal
-from jqr.local.solvers.windows import Table, Target
+from jqr.local.solvers.least_squares import LineEstimate, NormalEquations
+from jqr.local.solvers.windows import SortedRows, Target
 
 _TILE = 128  # Rows and points are paired in square tiles, so that memory stays linear.
 
@@ -21,13 +21,13 @@ def _tiles(values: Array, mode: str = "edge") -> Array:
     return jnp.moveaxis(tiled, -2, 0)
 
 
-def _sums(kernel: Kernel, loss: Loss, table: Table, targets: Target, line: Array) -> Array:
+def _sums(kernel: Kernel, loss: Loss, table: SortedRows, targets: Target, line: Array) -> Array:
     """The two scores and three curvatures of each line, as (5, members, points).
 
     The loops have fixed lengths, unlike the walk's, because reverse mode has to run them backwards.
     """
     bandwidth, tau, width = (values[:, None, None] for values in targets[2:])
-    reach = 1.01 * kernel.reach * bandwidth.max()
+    reach = 1.01 * kernel.support * bandwidth.max()
     rows = _tiles(table.x), _tiles(table.y), _tiles(table.weight, "constant")
     index = _tiles(jnp.arange(len(table.x), dtype=jnp.int32))
 
@@ -42,7 +42,7 @@ def _sums(kernel: Kernel, loss: Loss, table: Table, targets: Target, line: Array
                 weight = jnp.where((row[None] == omit[:, None])[None], 0, weight)
             r = y[None, None] - value[..., None] - slope[..., None] * dx
             score = weight * loss.score(r, tau, width)
-            curvatures = Normal.terms(weight * loss.curvature(r, tau, width), dx)
+            curvatures = NormalEquations.terms(weight * loss.curvature(r, tau, width), dx)
             return jnp.stack([part.sum(-1) for part in (score, score * dx, *curvatures)])
 
         @jax.checkpoint
@@ -53,16 +53,16 @@ def _sums(kernel: Kernel, loss: Loss, table: Table, targets: Target, line: Array
 
         return lax.scan(add, jnp.zeros((5, *value.shape), value.dtype), (*rows, index))[0]
 
-    omit = None if targets.omit is None else _tiles(targets.omit)
+    omit = None if targets.left_out is None else _tiles(targets.left_out)
     sums = lax.map(at_points, (_tiles(targets.point), omit, _tiles(line)))
     return jnp.moveaxis(sums, 0, -2).reshape(5, len(tau), -1)[:, :, : len(targets.point)]
 
 
 def attach(
-    kernel: Kernel, degree: int, loss: Loss, table: Table, targets: Target, fit: Estimate
-) -> Estimate:
+    kernel: Kernel, degree: int, loss: Loss, table: SortedRows, targets: Target, fit: LineEstimate
+) -> LineEstimate:
     """Give the value, slope and gain of solved fits their derivatives. The values do not change."""
-    sound = jnp.isfinite(fit.value) & jnp.isfinite(fit.gain)
+    sound = jnp.isfinite(fit.value) & jnp.isfinite(fit.unit_leverage)
     solved = jnp.where(sound[None], jnp.stack(fit[:3]), 0)
 
     def conditions(unknown: Array) -> Array:
@@ -70,8 +70,8 @@ def attach(
         mass, first, second = constant(sums)
         alone = second * mass - first**2 <= 64 * jnp.finfo(mass.dtype).eps * second * mass
         flat = alone | ~sound | (degree == 0)
-        normal = Normal(jnp.where(sound, sums[0], 1), sums[1], sums[2])
-        gain = normal.gain(jnp.zeros_like(mass), flat)
+        normal = NormalEquations(jnp.where(sound, sums[0], 1), sums[1], sums[2])
+        gain = normal.unit_leverage(jnp.zeros_like(mass), flat)
         held = jnp.stack([~sound, flat, ~sound])
         return jnp.where(held, unknown, jnp.stack([level, tilt, unknown[2] - gain]))
 
@@ -86,4 +86,4 @@ def attach(
 
     root = lax.custom_root(conditions, solved, lambda _, guess: guess, solve_linearised)
     value, slope, gain = jnp.where(sound[None], root, jnp.stack(fit[:3]))
-    return fit._replace(value=value, slope=slope, gain=gain)
+    return fit._replace(value=value, slope=slope, unit_leverage=gain)

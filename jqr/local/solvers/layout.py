@@ -1,43 +1,74 @@
-"""The static sizes of a compiled sweep. They change its speed and never its results."""
+"""The static sizes of a compiled sweep."""
 
 from typing import NamedTuple
 
 from jqr.core.threads import on_cpu
 
+_SMALL_SAMPLE = 2**10  # Padded rows up to which a few rows can move a local line far.
+_LARGE_SAMPLE = 2**14  # Padded rows beyond which extrapolating a line repays its compilation.
 
-class Layout(NamedTuple):
-    rows: int  # Length of the padded table.
-    stretch: int  # Most points in one walk.
-    block: int  # Rows read at a time from a window.
-    run: int  # Most points served by one screen, and the rows it keeps at each kink.
-    groups: int  # A screen keeps, in each of these,
-    depth: int = 8  # this many rows that are nearest the line.
-    look: int = 4  # Points that one step can certify.
-    lanes: int = 16  # Walks made in step with one another.
-    bins: int = 4096  # Most bins of rows behind the pilot curves.
+
+class SweepLayout(NamedTuple):
+    """Array sizes that are fixed at compile time. Only `pilot_bins` can change a result.
+
+    Attributes:
+        rows: The length to which the sorted data are padded, a power of two.
+        lane_points: The most evaluation points in one lane.
+        block: The rows that are read from a window at a time.
+        screen_points: The most points that one screen serves, and the number of rows that it sums
+            directly at each kink of the kernel.
+        groups: The number of groups into which a screen deals the rows, a power of two.
+        group_size: The rows nearest the line that a screen keeps from each group.
+        lookahead: The points that one step can certify.
+        lanes: The lanes that advance together.
+        pilot_bins: The most bins of rows behind the pilot's smoothing splines.
+    """
+
+    rows: int
+    lane_points: int
+    block: int
+    screen_points: int
+    groups: int
+    group_size: int = 8
+    lookahead: int = 4
+    lanes: int = 16
+    pilot_bins: int = 4096
 
     @property
-    def anticipate(self) -> bool:
-        """Whether to guess the next line where points are many rows apart."""
-        return self.rows > 2**14
+    def small(self) -> bool:
+        """Whether the sample is so small that the line moves far from one point to the next."""
+        return self.rows <= _SMALL_SAMPLE
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether to predict the next line where the points are many rows apart."""
+        return self.rows > _LARGE_SAMPLE
 
 
-# Tuned on a CPU. Wider windows repay longer runs, more candidates and more compiling.
+# Tuned for speed on a CPU, which experiments/local_speed.py measures. Wider windows repay screens
+# that serve more points and keep more candidates, though these take longer to compile.
 _CPU = (
-    Layout(rows=2**10, stretch=512, block=64, run=28, groups=8, bins=128),
-    Layout(rows=2**14, stretch=2048, block=256, run=60, groups=16, bins=1024),
-    Layout(rows=2**17, stretch=16384, block=512, run=120, groups=32, look=8),
-    Layout(rows=2**20, stretch=16384, block=1024, run=248, groups=64, depth=12, look=8),
+    SweepLayout(2**10, lane_points=512, block=64, screen_points=28, groups=8, pilot_bins=128),
+    SweepLayout(2**14, lane_points=2048, block=256, screen_points=60, groups=16, pilot_bins=1024),
+    SweepLayout(2**17, lane_points=16384, block=512, screen_points=120, groups=32, lookahead=8),
+    SweepLayout(
+        2**20,
+        lane_points=16384,
+        block=1024,
+        screen_points=248,
+        groups=64,
+        group_size=12,
+        lookahead=8,
+    ),
 )
-# A step takes a GPU about as long for thousands of lanes as for one, so its walks are short.
-_GPU_LANES, _GPU_STRETCH = 2048, 512
+# A step takes a GPU about as long for thousands of lanes as for one, so it gets many short lanes.
+_GPU_LANES, _GPU_LANE_POINTS = 2048, 512
 
 
-def layout_for(rows: int) -> Layout:
-    """One layout serves a wide range of `rows`, so that another sample seldom recompiles."""
+def layout_for(rows: int) -> SweepLayout:
+    """The layout for a sample. Each serves a wide range of sizes, so that few samples recompile."""
     layout = next((layout for layout in _CPU if rows + layout.block <= layout.rows), _CPU[-1])
     layout = layout._replace(rows=max(layout.rows, 1 << (rows + layout.block - 1).bit_length()))
     if on_cpu():
         return layout
-    stretch = min(layout.stretch, _GPU_STRETCH)
-    return layout._replace(lanes=_GPU_LANES, stretch=stretch)
+    return layout._replace(lanes=_GPU_LANES, lane_points=min(layout.lane_points, _GPU_LANE_POINTS))

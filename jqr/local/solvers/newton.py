@@ -1,122 +1,156 @@
-"""Local fits of the smooth losses by Newton's method, on whole windows."""
+"""Local fits of any smooth loss by a damped Newton method, on whole windows."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr.core.arrays import choose
-from jqr.core.dispatch import FloatArray
-from jqr.core.losses import QUANTILE, Loss
+from jqr.core.losses import Loss
 from jqr.local.kernels import Kernel
-from jqr.local.solvers.lines import Estimate, Line, Normal, blank_estimate, survey
-from jqr.local.solvers.windows import Rows, Target, Window
+from jqr.local.solvers.least_squares import (
+    LineChange,
+    LineEstimate,
+    LocalLine,
+    NormalEquations,
+    WindowDesign,
+    missing_estimate,
+    window_design,
+)
+from jqr.local.solvers.windows import Target, Window, WindowRows
 
-_MAX_STEPS = 400
-_UNDAMPED = 1e-4  # With less damping than this, a step converges like Newton's own.
+ROUNDING = 16  # A bound, in machine epsilons, on the relative error of a mean over a window.
+
+_MAX_STEPS = 400  # A safeguard, beyond which a fit is reported as not converged.
+# The damping falls faster after a good step than it rises after a bad one, as most steps are good.
+_DAMPING_DOWN, _DAMPING_UP = 0.1, 4
+_LEAST_DAMPING = 64  # In machine epsilons. It keeps a step finite where the curvature underflows.
+_RETRY_DAMPING = 1e-6  # The least damping after a bad step, since less would repeat that step.
+_UNDAMPED = 1e-4  # With less damping than this, the steps converge as Newton's own do.
+_OVERSHOOT = 0.9  # Wolfe's condition: the loss may end up rising at this share of its first slope.
+_WILD = 1e3  # A start this many times the size of y would cost the residuals their digits.
 
 
-class _Sums(NamedTuple):
-    """Means over a window, at some line."""
+class _WindowMeans(NamedTuple):
+    """Kernel-weighted means over each lane's window, at some line."""
 
     loss: Array
-    level: Array  # The score,
-    tilt: Array  # and the score times dx.
-    curvature: Normal
-    bound: Normal
+    score: Array
+    score_dx: Array
+    curvature: NormalEquations
+    curvature_bound: NormalEquations
 
-    @staticmethod
-    def of(means: list[Array]) -> "_Sums":
-        return _Sums(means[0], means[1], means[2], Normal(*means[3:6]), Normal(*means[6:]))
+    def step(self, damping: Array, flat: Array) -> LineChange:
+        pairs = zip(self.curvature, self.curvature_bound, strict=True)
+        damped = NormalEquations(*(exact + damping * bound for exact, bound in pairs))
+        return damped.solve(self.score, self.score_dx, flat)
 
-    def step(self, damping: Array, flat: Array) -> tuple[Array, Array]:
-        damped = (a + damping * b for a, b in zip(self.curvature, self.bound, strict=True))
-        return Normal(*damped).solve(self.level, self.tilt, flat)
+    def descent(self, change: LineChange) -> Array:
+        """The rate at which the loss falls along a change of the line."""
+        return self.score * change.height + self.score_dx * change.slope
 
 
-class _Search(NamedTuple):
-    line: Line  # The best so far.
-    sums: _Sums
+class _LocalNewtonState(NamedTuple):
+    line: LocalLine  # The best line so far.
+    means: _WindowMeans
     damping: Array
-    moving: Array
+    active: Array  # Whether the lane has yet to converge.
     steps: Array
 
 
 @dataclass(frozen=True)
-class Newton:
-    """Levenberg and Marquardt's method, damped toward reweighted least squares."""
+class LocalNewton:
+    """The Levenberg-Marquardt method, damped toward the loss's `curvature_bound`.
+
+    For the smoothed check loss, a heavily damped step has the direction of reweighted least
+    squares. It is a `LocalSolver`, whose fits are packed `LineEstimate`s.
+    """
 
     kernel: Kernel
     degree: int
-    loss: ClassVar[Loss] = QUANTILE
+    loss: Loss
 
-    def curvature(self, r: FloatArray, tau: FloatArray, width: FloatArray) -> FloatArray:
-        return self.loss.curvature(r, tau, width)
+    def curvature(self, r: Array, tau: Array, smoothing: Array) -> Array:
+        return self.loss.curvature(r, tau, smoothing)
 
-    def start(self, window: Window) -> Line:
-        row = window.table.at(jnp.maximum((window.start + window.stop - 1) // 2, 0))
-        return Line(row.x, row.y, jnp.zeros_like(row.x))
+    def start(self, window: Window) -> LocalLine:
+        row = window.middle_row()
+        return LocalLine(row.x, row.y, jnp.zeros_like(row.x))
 
-    def blank(self, line: Line) -> Array:
-        return blank_estimate(line.y)
+    def missing(self, line: LocalLine) -> Array:
+        return missing_estimate(line.y)
 
-    def _measure(
-        self, window: Window, target: Target, mass: Array, centre: Array, line: Line
-    ) -> _Sums:
-        def terms(rows: Rows) -> list[Array]:
-            weight, dx = target.weigh(self.kernel, rows) / mass, rows.x - centre
-            at = line.residual(rows), target.tau, target.smoothing
-            score = weight * self.loss.score(*at)
-            curvature = Normal.terms(weight * self.loss.curvature(*at), dx)
-            bound = Normal.terms(weight * self.loss.curvature_bound(*at), dx)
-            return [weight * self.loss.value(*at), score, score * dx, *curvature, *bound]
+    def _means(
+        self, window: Window, target: Target, design: WindowDesign, line: LocalLine
+    ) -> _WindowMeans:
+        loss, tau, width = self.loss, target.tau, target.smoothing
 
-        return _Sums.of(window.total(terms))
+        def terms(rows: WindowRows) -> list[Array]:
+            weight = target.weights(self.kernel, rows) / design.weight
+            r, dx = line.residual(rows), rows.x - design.centre
+            score = weight * loss.score(r, tau, width)
+            curvature = NormalEquations.terms(weight * loss.curvature(r, tau, width), dx)
+            bound = NormalEquations.terms(weight * loss.curvature_bound(r, tau, width), dx)
+            return [weight * loss.value(r, tau, width), score, score * dx, *curvature, *bound]
 
-    def _settled(self, now: _Search, extent: Array, width: Array) -> Array:
-        """The last step squares a smoothed fit's error; an expectile's it may leave as it is."""
-        line, sums, damping, _, _ = now
-        flat, eps = extent == 0, jnp.finfo(extent.dtype).eps
-        height, slope = sums.step(damping, flat)
-        size = abs(height) + abs(slope) * extent
-        settled = size <= 16 * eps * (abs(line.y) + abs(line.slope) * extent)
+        value, score, score_dx, s0, s1, s2, *bound = window.total(terms)
+        curvature = NormalEquations(s0, s1, s2)
+        return _WindowMeans(value, score, score_dx, curvature, NormalEquations(*bound))
+
+    def _converged(self, now: _LocalNewtonState, design: WindowDesign, width: Array) -> Array:
+        """Whether one more step will leave the line within rounding of the minimiser."""
+        means, eps = now.means, jnp.finfo(width.dtype).eps
+        size = means.step(now.damping, design.flat).size(design.x_range)
+        line_size = abs(now.line.y) + abs(now.line.slope) * design.x_range
+        converged = size <= ROUNDING * eps * line_size
+        residual_scale = jnp.sqrt(means.loss / means.curvature.s0)
         if self.loss.piecewise_quadratic:
-            return settled | (size <= eps**0.75 * jnp.sqrt(sums.loss / sums.curvature.mass))
-        lever = jnp.sqrt(sums.bound.second / sums.bound.mass + flat)
-        settled |= abs(sums.level) + abs(sums.tilt) / lever <= 16 * eps
-        return settled | ((damping <= _UNDAMPED) & (size <= eps**0.5 * width))
+            # If a row changes sides the last step may not reduce the error, so it must be small.
+            return converged | (size <= eps**0.75 * residual_scale)
+        if self.loss.kinked:  # The score is of order one, and the curvature varies over a width.
+            bound = means.curvature_bound
+            typical_dx = jnp.sqrt(bound.s2 / bound.s0 + design.flat)
+            converged |= abs(means.score) + abs(means.score_dx) / typical_dx <= ROUNDING * eps
+        # The last step squares the error.
+        scale = width if self.loss.kinked else residual_scale
+        return converged | ((now.damping <= _UNDAMPED) & (size <= eps**0.5 * scale))
 
-    def solve(self, window: Window, line: Line, target: Target) -> tuple[Line, Array]:
-        mass, centre, extent = survey(self.kernel, self.degree, window, target)
-        flat, eps = extent == 0, jnp.finfo(centre.dtype).eps
+    def solve(self, window: Window, line: LocalLine, target: Target) -> tuple[LocalLine, Array]:
+        design = window_design(self.kernel, self.degree, window, target)
+        centre, flat, filled = design.centre, design.flat, design.weight > 0
+        eps = jnp.finfo(centre.dtype).eps
 
-        def improve(now: _Search) -> _Search:
-            first, old = now.steps == 0, now.sums  # The first pass only measures the start.
-            height, slope = (jnp.where(first, 0, part) for part in old.step(now.damping, flat))
-            trial = now.line.moved(centre, height, slope)
-            new = self._measure(window.only(now.moving), target, mass, centre, trial)
-            fall, after = (sums.level * height + sums.tilt * slope for sums in (old, new))
-            noise = 16 * eps * (old.loss + abs(trial.y) * jnp.sqrt(old.loss * old.bound.mass))
-            better = first | ((new.loss <= old.loss + noise) & (after >= -0.9 * fall))
-            line, sums = choose(better & now.moving, (trial, new), (now.line, old))
-            damping = jnp.where(better, 0.1 * now.damping, jnp.maximum(4 * now.damping, 1e-6))
-            damping = jnp.where(now.moving, jnp.maximum(damping, 64 * eps), now.damping)
-            now = _Search(line, sums, damping, now.moving, now.steps + 1)
-            return now._replace(moving=now.moving & ~self._settled(now, extent, target.smoothing))
+        def improve(now: _LocalNewtonState) -> _LocalNewtonState:
+            first, old = now.steps == 0, now.means  # The first pass only measures the start.
+            step = LineChange(*(jnp.where(first, 0, part) for part in old.step(now.damping, flat)))
+            trial = now.line.moved(centre, step)
+            new = self._means(window.only(now.active), target, design, trial)
+            magnitude = old.loss + abs(trial.y) * jnp.sqrt(old.loss * old.curvature_bound.s0)
+            lower = new.loss <= old.loss + ROUNDING * eps * magnitude
+            better = first | (lower & (new.descent(step) >= -_OVERSHOOT * old.descent(step)))
+            line, means = choose(better & now.active, (trial, new), (now.line, old))
+            raised = jnp.maximum(_DAMPING_UP * now.damping, _RETRY_DAMPING)
+            damping = jnp.where(better, _DAMPING_DOWN * now.damping, raised)
+            damping = jnp.where(now.active, jnp.maximum(damping, _LEAST_DAMPING * eps), now.damping)
+            now = _LocalNewtonState(line, means, damping, now.active, now.steps + 1)
+            return now._replace(active=now.active & ~self._converged(now, design, target.smoothing))
 
-        def busy(now: _Search) -> Array:
-            return now.moving.any() & (now.steps < _MAX_STEPS)
+        def unfinished(now: _LocalNewtonState) -> Array:
+            return now.active.any() & (now.steps < _MAX_STEPS)
 
-        # A line from a narrow window can be wild here, and would cost the residuals their digits.
-        fresh, one = self.start(window), jnp.ones_like(mass)
-        tame = abs(line.at(centre)) + abs(line.slope * extent) < 1e3 * (1 + abs(fresh.y))
-        line = choose(tame, line, fresh)
-        line = Line(centre, line.at(centre), jnp.where(flat, 0, line.slope))
-        start = _Search(line, _Sums.of([one] * 9), 64 * eps * one, mass > 0, jnp.int32(0))
-        end = lax.while_loop(busy, improve, start)
-        last = end.line.moved(centre, *end.sums.step(end.damping, flat))
-        line = choose((mass > 0) & ~end.moving, last, end.line)
-        gain = end.sums.curvature.gain(target.point - centre, flat) / mass
-        fit = Estimate(line.at(target.point), line.slope, gain, target.smoothing, ~end.moving)
-        return line, jnp.where(mass[:, None] > 0, fit.packed(), self.blank(line))
+        # The line of a narrow window can be far from the data at the next point.
+        fresh, one = self.start(window), jnp.ones_like(centre)
+        size = abs(line.at(centre)) + abs(line.slope * design.x_range)
+        line = choose(size < _WILD * (1 + abs(fresh.y)), line, fresh)
+        line = LocalLine(centre, line.at(centre), jnp.where(flat, 0, line.slope))
+        ones = NormalEquations(one, one, one)
+        unmeasured, damping = _WindowMeans(one, one, one, ones, ones), _LEAST_DAMPING * eps * one
+        start = _LocalNewtonState(line, unmeasured, damping, filled, jnp.int32(0))
+        end = lax.while_loop(unfinished, improve, start)
+        last = end.line.moved(centre, end.means.step(end.damping, flat))
+        line = choose(filled & ~end.active, last, end.line)
+        leverage = end.means.curvature.unit_leverage(target.point - centre, flat) / design.weight
+        value = line.at(target.point)
+        fit = LineEstimate(value, line.slope, leverage, target.smoothing, ~end.active)
+        return line, jnp.where(filled[:, None], fit.packed(), self.missing(line))

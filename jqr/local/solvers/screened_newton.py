@@ -2,143 +2,183 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr.core.arrays import choose
-from jqr.core.losses import EXPECTILE, QUANTILE, Loss
-from jqr.local.solvers.continuation import DOUBTFUL, MOVE, OPTIMAL, UNCOVERED, first_halt
-from jqr.local.solvers.lines import Estimate, Line, Normal
-from jqr.local.solvers.newton import Newton
-from jqr.local.solvers.screening import Screen, Terms
-from jqr.local.solvers.windows import Rows, Table, Target, ahead
+from jqr.core.losses import QUANTILE, CheckLoss
+from jqr.local.solvers.continuation import (
+    MOVE,
+    NEEDS_SCREEN,
+    NEEDS_WINDOW,
+    OPTIMAL,
+    ScreenStep,
+    first_unfinished,
+)
+from jqr.local.solvers.least_squares import LineChange, LineEstimate, LocalLine, NormalEquations
+from jqr.local.solvers.newton import ROUNDING, LocalNewton
+from jqr.local.solvers.screening import Screen, Summand
+from jqr.local.solvers.windows import SortedRows, Target, WindowRows, lane_slice
+
+_DIGITS_LOST = 0.3  # The share of its digits that a fit may lose to cancellation in a screen.
+
+_TAYLOR_ORDER = 6
+# Distances from the reference line, in widths of the smoothed loss. Within the first, the term left
+# out of the score's Taylor series is below 1e-10. Beyond the second, the series gives a poor start.
+_TAYLOR_EXACT, _TAYLOR_USEFUL = 0.1, 1.0
+_TAYLOR_STEPS = 4  # Each Newton step doubles the digits, and the start already has one.
+_LOW_DENSITY = 1e-2  # A small mean curvature of the smoothed loss, times its width.
 
 
 @dataclass(frozen=True)
-class _Screened(Newton):
-    """Changes of the line are measured from the screen's origin."""
+class _ScreenedNewton(LocalNewton):
+    """What the two `ScreenedSolver`s here share. Changes are measured from the reference line."""
 
-    def residual(self, line: Line, rows: Rows) -> Array:
+    def residual(self, line: LocalLine, rows: WindowRows) -> Array:
         return line.residual(rows)
 
-    def through(self, line: Line, x: Array, y: Array) -> Line:
-        return Line(x[:, :1], y[:, :1], self.degree * jnp.diff(y) / jnp.diff(x))
+    def through(self, line: LocalLine, x: Array, y: Array) -> LocalLine:
+        return LocalLine(x[:, :1], y[:, :1], self.degree * jnp.diff(y) / jnp.diff(x))
 
-    def _ill_posed(self, view: Screen, normal: Normal, typical: Array) -> Array:
-        """Whether the equations are too small, beside the sums behind them, to keep digits."""
-        least = jnp.finfo(typical.dtype).eps ** 0.3 * typical * view.sums[:, 0]
-        spread = normal.second - normal.first**2 / normal.mass
-        has_slope = (spread > least * jnp.diff(view.ends) ** 2) | (not self.degree)
-        return ~((normal.mass > least) & has_slope)
+    def _ill_conditioned(self, screen: Screen, normal: NormalEquations, curvature: Array) -> Array:
+        """Whether the equations are too small, beside sums of this curvature, to be accurate."""
+        least = jnp.finfo(curvature.dtype).eps ** _DIGITS_LOST * curvature * screen.weight_bound
+        squares = normal.s2 - normal.s1**2 / normal.s0
+        has_slope = (squares > least * screen.x_range**2) | (not self.degree)
+        return ~((normal.s0 > least) & has_slope)
 
-    def _conclude(
+    def _report(
         self,
-        view: Screen,
-        origin: Line,
-        line: Line,
-        change: tuple[Array, Array],
-        normal: Normal,
-        verdict: Array,
-    ) -> tuple[Line, Array, Array, Array]:
-        lines = origin.moved(view.centre, *change)
-        gain = normal.gain(view.run.point - view.centre, not self.degree)
-        value = lines.at(view.run.point)
-        fits = Estimate(value, lines.slope, gain, view.run.smoothing, verdict == OPTIMAL)
-        done, halt = first_halt(verdict)
-        # Carry on from the first unfinished point's line, or failing that the last finished one's.
-        last = jnp.where((halt != DOUBTFUL) & (done < view.served), done, done - 1)
-        new = Line(lines.x, *(ahead(part, jnp.maximum(last, 0), 1) for part in lines[1:]))
-        return choose(last >= 0, new, line), fits.packed(), done, halt
+        screen: Screen,
+        reference: LocalLine,
+        line: LocalLine,
+        change: LineChange,
+        normal: NormalEquations,
+        status: Array,
+    ) -> ScreenStep[LocalLine, Array]:
+        """The result of a step, from its change, equations and status at each point."""
+        target, lines = screen.target, reference.moved(screen.centre, change)
+        leverage = normal.unit_leverage(target.point - screen.centre, not self.degree)
+        value = lines.at(target.point)
+        fits = LineEstimate(value, lines.slope, leverage, target.smoothing, status == OPTIMAL)
+        finished, status = first_unfinished(status)
+        # Go on from the line at the first unfinished point or, if it is unusable, the one before.
+        usable = (status != NEEDS_WINDOW) & (finished < screen.served)
+        last = jnp.where(usable, finished, finished - 1)
+        y, slope = (lane_slice(v, jnp.maximum(last, 0), 1) for v in (lines.y, lines.slope))
+        line = choose(last >= 0, LocalLine(lines.x, y, slope), line)
+        return ScreenStep(line, fits.packed(), finished, status)
 
 
 @dataclass(frozen=True)
-class Expectile(_Screened):
-    """A fit is exact as soon as it leaves every row on the side that its weight assumed."""
+class AsymmetricLeastSquares(_ScreenedNewton):
+    """Newton's method for a piecewise quadratic loss, which is iterated weighted least squares.
 
-    loss: ClassVar[Loss] = EXPECTILE
+    A fit is exact as soon as it leaves every row on the side that its weight assumed.
 
-    def terms(
-        self, target: Target, rows: Rows, residual: Array, side: Array | None = None
-    ) -> Terms:
+    References:
+        Newey and Powell (1987), Asymmetric least squares estimation and testing.
+    """
+
+    def summands(
+        self, target: Target, rows: WindowRows, residual: Array, side: Array | None = None
+    ) -> list[Summand]:
+        """The score and the curvature, with each row on the side given by the sign of `side`."""
         side = residual if side is None else side
         weight = rows.weight * self.curvature(side, target.tau, target.smoothing)
-        return [(weight * residual, 2), (weight, 3)]
+        return [Summand(weight * residual, 2), Summand(weight, 3)]
 
     def step(
-        self, table: Table, view: Screen, origin: Line, line: Line, residual: Array
-    ) -> tuple[Line, Array, Array, Array]:
-        rows, run = view.candidates, view.run
-        now = self.terms(run, rows, view.residual, side=residual)
-        then = self.terms(run, rows, view.residual)
-        changes = [(a - b, count) for (a, count), (b, _) in zip(now, then, strict=True)]
-        level, tilt, *sums = view.corrected(self.kernel, changes)
-        normal = Normal(*sums)
-        height, slope = normal.solve(level, tilt, not self.degree)
+        self,
+        data: SortedRows,
+        screen: Screen,
+        reference: LocalLine,
+        line: LocalLine,
+        residual: Array,
+    ) -> ScreenStep[LocalLine, Array]:
+        rows, target = screen.candidates, screen.target
+        now = self.summands(target, rows, screen.residual, side=residual)
+        then = self.summands(target, rows, screen.residual)
+        changes = [Summand(a.value - b.value, a.powers) for a, b in zip(now, then, strict=True)]
+        score, score_dx, *sums = screen.corrected(self.kernel, changes)
+        normal = NormalEquations(*sums)
+        change = normal.solve(score, score_dx, not self.degree)
 
         # A row within rounding of the line adds nothing to the score, on whichever side it is.
-        eps = jnp.finfo(height.dtype).eps
-        rounding = 16 * eps * (abs(origin.at(view.ends)).max(1, keepdims=True))
-        dx = (rows.x - view.centre)[:, None]
-        after = view.residual[:, None] - height[:, :, None] - slope[:, :, None] * dx
+        eps = jnp.finfo(score.dtype).eps
+        rounding = ROUNDING * eps * abs(reference.at(screen.ends)).max(1, keepdims=True)
+        dx = (rows.x - screen.centre)[:, None]
+        after = screen.residual[:, None] - change.height[:, :, None] - change.slope[:, :, None] * dx
         crossed = jnp.where(residual[:, None] < 0, after, -after) > rounding[:, None]
-        distance = abs(rows.x[:, None] - run.point[:, :, None])
-        inside = distance <= self.kernel.reach * run.bandwidth[:, None]
+        distance = abs(rows.x[:, None] - target.point[:, :, None])
+        inside = distance <= self.kernel.support * target.bandwidth[:, None]
         crossed = (crossed & inside & (rows.weight[:, None] > 0)).any(2)
-        covered = view._replace(radius=view.radius + rounding).covers(self.kernel, height, slope)
-        verdict = jnp.where(covered, jnp.where(crossed, MOVE, OPTIMAL), UNCOVERED)
-        doubtful = self._ill_posed(view, normal, jnp.minimum(run.tau, 1 - run.tau)) & view.serves()
-        verdict = jnp.where(doubtful, DOUBTFUL, verdict).astype(jnp.int32)
-        return self._conclude(view, origin, line, (height, slope), normal, verdict)
+        covered = screen.covers(self.kernel, change, screen.radius + rounding)
+        status = jnp.where(covered, jnp.where(crossed, MOVE, OPTIMAL), NEEDS_SCREEN)
+        inaccurate = self._ill_conditioned(screen, normal, jnp.minimum(target.tau, 1 - target.tau))
+        status = jnp.where(inaccurate & screen.serves(), NEEDS_WINDOW, status).astype(jnp.int32)
+        return self._report(screen, reference, line, change, normal, status)
+
+
+class _TaylorState(NamedTuple):
+    change: LineChange
+    step_size: Array
+    normal: NormalEquations
 
 
 @dataclass(frozen=True)
-class Smoothed(_Screened):
-    """Near the screened line the score is a polynomial in the change, so no row is revisited."""
+class TaylorNewton(_ScreenedNewton):
+    """Newton's method for the smoothed check loss, on a Taylor series of its score.
 
-    order: ClassVar[int] = 6
-    # In widths. The first term left out of the score is below 1e-10 at this distance.
-    trusted: ClassVar[float] = 0.1
+    Near the reference line the score is a polynomial in the change of the line, whose coefficients
+    are sums over the window. So a step reads no row.
+    """
 
-    def terms(self, target: Target, rows: Rows, residual: Array) -> Terms:
-        taylor = QUANTILE.taylor(residual, target.tau, target.smoothing, self.order)
-        return [(rows.weight * value, k + 2) for k, value in enumerate(taylor)]
+    loss: CheckLoss = QUANTILE
+
+    def summands(self, target: Target, rows: WindowRows, residual: Array) -> list[Summand]:
+        taylor = self.loss.taylor(residual, target.tau, target.smoothing, _TAYLOR_ORDER)
+        return [Summand(rows.weight * value, k + 2) for k, value in enumerate(taylor)]
 
     def step(
-        self, table: Table, view: Screen, origin: Line, line: Line, residual: Array
-    ) -> tuple[Line, Array, Array, Array]:
-        sums, width = iter(jnp.unstack(view.sums[:, 1:], axis=1)), view.run.smoothing
-        moments = [[next(sums) for _ in range(k + 2)] for k in range(self.order + 1)]
+        self,
+        data: SortedRows,
+        screen: Screen,
+        reference: LocalLine,
+        line: LocalLine,
+        residual: Array,
+    ) -> ScreenStep[LocalLine, Array]:
+        sums, width = iter(jnp.unstack(screen.sums, axis=1)), screen.target.smoothing
+        moments = [[next(sums) for _ in range(k + 2)] for k in range(_TAYLOR_ORDER + 1)]
 
-        def equations(height: Array, slope: Array) -> tuple[list[Array], Normal]:
-            a, b = height / width, slope / width
+        def newton_step(_: Array, now: _TaylorState) -> _TaylorState:
+            a, b = now.change.height / width, now.change.slope / width
 
             def power(k: int, of: list[Array], p: int) -> Array:
                 """The sum of K v (a + b dx)^k dx^p, from the sums `of` K v dx^j."""
                 parts = [math.comb(k, j) * a ** (k - j) * b**j * of[j + p] for j in range(k + 1)]
                 return sum(parts[1:], parts[0])
 
-            scores = [sum(power(k, m, p) for k, m in enumerate(moments)) for p in range(2)]
+            score, score_dx = (
+                jnp.asarray(sum(power(k, m, p) for k, m in enumerate(moments))) for p in range(2)
+            )
             later = list(enumerate(moments[1:]))
             slopes = [sum((k + 1) * power(k, m, p) for k, m in later) for p in range(3)]
-            return [jnp.asarray(score) for score in scores], Normal(*(-s / width for s in slopes))
+            normal = NormalEquations(*(-slope / width for slope in slopes))
+            step = normal.solve(score, score_dx, not self.degree)
+            change = LineChange(now.change.height + step.height, now.change.slope + step.slope)
+            return _TaylorState(change, step.size(screen.x_range), normal)
 
-        def improve(_: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            scores, normal = equations(*state[:2])
-            height, slope = normal.solve(scores[0], scores[1], not self.degree)
-            size = abs(height) + abs(slope) * jnp.diff(view.ends)
-            return state[0] + height, state[1] + slope, size, normal
+        zero = jnp.zeros_like(screen.target.point)
+        start = _TaylorState(LineChange(zero, zero), zero, NormalEquations(zero, zero, zero))
+        end = lax.fori_loop(0, _TAYLOR_STEPS, newton_step, start)
 
-        zero = jnp.zeros_like(view.run.point)
-        start = zero, zero, zero, Normal(zero, zero, zero)
-        height, slope, size, normal = lax.fori_loop(0, 4, improve, start)
-
-        def within(widths: float) -> Array:
-            return view._replace(radius=widths * width).covers(self.kernel, height, slope)
-
-        exact = within(self.trusted) & (size <= jnp.finfo(size.dtype).eps ** 0.5 * width)
-        verdict = jnp.where(exact, OPTIMAL, UNCOVERED)
-        lost = ~within(1.0) | self._ill_posed(view, normal, 1e-2 / width)
-        verdict = jnp.where(lost & view.serves(), DOUBTFUL, verdict).astype(jnp.int32)
-        return self._conclude(view, origin, line, (height, slope), normal, verdict)
+        exact = screen.covers(self.kernel, end.change, _TAYLOR_EXACT * width)
+        exact &= end.step_size <= jnp.finfo(width.dtype).eps ** 0.5 * width
+        status = jnp.where(exact, OPTIMAL, NEEDS_SCREEN)
+        useless = ~screen.covers(self.kernel, end.change, _TAYLOR_USEFUL * width)
+        useless |= self._ill_conditioned(screen, end.normal, _LOW_DENSITY / width)
+        status = jnp.where(useless & screen.serves(), NEEDS_WINDOW, status).astype(jnp.int32)
+        return self._report(screen, reference, line, end.change, end.normal, status)

@@ -1,12 +1,8 @@
-"""Rows and kernel windows, as a group of lanes sees them.
-
-A lane works on one fit at a time. In compiled code every array has lanes on its first axis and
-rows or evaluation points on its last; what a lane has one of, such as its level, is (lanes, 1).
-"""
+"""The sorted data, and each lane's kernel window on them."""
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,42 +11,50 @@ from jax import Array, lax
 from jqr.core.arrays import matmul
 from jqr.local.kernels import Kernel
 
-T = TypeVar("T")
-
 NO_ROW = -1
 
-# Gaussian windows, in standard deviations. A row past _NEAR weighs under 1e-19 of one within
-# _CORE, so it counts only where the core cannot hold a line.
-_CORE, _NEAR = 3.0, 10.0
+# Radii of Gaussian windows, in standard deviations. A row beyond the outer radius weighs under
+# 1e-19 of one within the inner radius, so it matters only if those rows do not determine a line.
+_INNER_RADIUS, OUTER_RADIUS = 3.0, 10.0
+_LEAST_RANGE = 0.01  # Rows that span fewer bandwidths than this do not determine a slope.
+_EDGE_ROUNDING = 4  # A bound, in machine epsilons, on the relative error of a window's edge.
 
 
-class Rows(NamedTuple):
-    """Some rows of the table for each lane. An unused place has weight 0."""
+class WindowRows(NamedTuple):
+    """Some rows for each lane, as arrays of shape (lanes, rows). An unused place has weight 0."""
 
     x: Array
     y: Array
     weight: Array
-    row: Array
+    row: Array  # The row's number in the sorted data.
 
-    def only(self, keep: Array) -> "Rows":
+    def only(self, keep: Array) -> "WindowRows":
+        """The same rows, with weight 0 where `keep` is false."""
         return self._replace(weight=jnp.where(keep, self.weight, 0))
 
 
-class Table(NamedTuple):
-    """The observations, sorted by x. The first `size` have weight; the rest repeat the last x."""
+class SortedRows(NamedTuple):
+    """The observations in standard units, sorted by x and padded.
+
+    Attributes:
+        x, y, weight: Vectors of one length. The padding has weight 0 and repeats the last x.
+        size: The number of rows before the padding, all of which have a positive weight.
+        y_magnitude: The typical size of y before it was centred, which sets its rounding error.
+    """
 
     x: Array
     y: Array
     weight: Array
     size: Array
-    grain: Array  # The typical size of y before it was centred.
+    y_magnitude: Array
 
-    def at(self, row: Array) -> Rows:
-        x, y, weight = (jnp.take(column, row, mode="clip") for column in self[:3])
-        return Rows(x, y, weight, row)
+    def at(self, row: Array) -> WindowRows:
+        """The rows with these numbers. A number out of range gives the nearest row."""
+        x, y, weight = (jnp.take(v, row, mode="clip") for v in (self.x, self.y, self.weight))
+        return WindowRows(x, y, weight, row)
 
     def rank(self, x: Array) -> Array:
-        """The number of rows to the left of `x`. The table's length is a power of two."""
+        """The number of rows to the left of `x`, by bisection. The length must be a power of 2."""
 
         def halve(step: Array, count: Array) -> Array:
             ahead = count + (len(self.x) >> (step + 1)).astype(jnp.int32)
@@ -61,50 +65,65 @@ class Table(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What each lane is to fit, at one evaluation point or at several."""
+    """What each lane is to fit.
+
+    Attributes:
+        point: The evaluation points, of shape (lanes, points).
+        left_out: For cross-validation, the row that the fit at each point leaves out.
+        bandwidth, tau, smoothing: Those of the lane's curve, of shape (lanes, 1).
+    """
 
     point: Array
-    omit: Array | None  # The row that each point leaves out, for cross-validation.
+    left_out: Array | None
     bandwidth: Array
     tau: Array
     smoothing: Array
 
-    def ahead(self, position: Array, size: int) -> "Target":
-        """Each lane's `size` points from `position` on."""
-        point, omit = jax.tree.map(lambda values: ahead(values, position, size), self[:2])
-        return self._replace(point=point, omit=omit)
+    def map_points(self, function: Callable[[Array], Array]) -> "Target":
+        """Apply a function to the fields that run over the points."""
+        point, left_out = jax.tree.map(function, (self.point, self.left_out))
+        return self._replace(point=point, left_out=left_out)
 
-    def weigh(self, kernel: Kernel, rows: Rows) -> Array:
-        """Row weight times kernel weight: of several rows at one point, or of one at several."""
+    def cut(self, position: Array, size: int) -> "Target":
+        """Each lane's `size` points from its `position` on."""
+        return self.map_points(lambda values: lane_slice(values, position, size))
+
+    def weights(self, kernel: Kernel, rows: WindowRows) -> Array:
+        """Row weight times kernel weight, of several rows at one point or one row at several."""
         weight = rows.weight * kernel((rows.x - self.point) / self.bandwidth)
-        return weight if self.omit is None else jnp.where(rows.row == self.omit, 0, weight)
+        return weight if self.left_out is None else jnp.where(rows.row == self.left_out, 0, weight)
 
     def margin(self) -> Array:
-        """A distance in x that covers the rounding of a window's edges."""
-        return 4 * jnp.finfo(self.point.dtype).eps * (abs(self.point) + self.bandwidth)
+        """A distance in x that covers the rounding error of a window's edges."""
+        eps = jnp.finfo(self.point.dtype).eps
+        return _EDGE_ROUNDING * eps * (abs(self.point) + self.bandwidth)
 
 
 class Window(NamedTuple):
-    """For each lane, the rows from `start` up to `stop`, to be visited in blocks."""
+    """For each lane, the rows from `start` up to `stop`, to be read `block` rows at a time."""
 
-    table: Table
+    data: SortedRows
     start: Array
     stop: Array
     block: int
 
-    def rows(self, offset: Array | int = 0) -> Rows:
-        first = self.start + offset
+    def rows(self, offset: Array | int = 0) -> WindowRows:
+        """The block that begins `offset` rows into each window."""
+        data, first = self.data, self.start + offset
         row = first + jnp.arange(self.block, dtype=jnp.int32)[None]
         cut = jax.vmap(_slice, (None, 0, None))
-        x, y, weight = (cut(column, first, self.block) for column in self.table[:3])
-        return Rows(x, y, weight, row).only(row < self.stop)
+        x, y, weight = (cut(column, first, self.block) for column in (data.x, data.y, data.weight))
+        return WindowRows(x, y, weight, row).only(row < self.stop)
+
+    def middle_row(self) -> WindowRows:
+        return self.data.at(jnp.maximum((self.start + self.stop - 1) // 2, 0))
 
     def only(self, keep: Array) -> "Window":
-        """Empty the windows of the other lanes, so that they lengthen no loop."""
+        """Empty the windows of the lanes where `keep` is false, so that they lengthen no loop."""
         return self._replace(stop=jnp.where(keep, self.stop, self.start))
 
-    def fold(self, update: Callable[[T, Rows], T], initial: T) -> T:
-        """Run `update` over the blocks. Their number is traced, so any bandwidth will do."""
+    def fold[T](self, update: Callable[[T, WindowRows], T], initial: T) -> T:
+        """Accumulate `update` over the blocks. Their number is traced, so any bandwidth will do."""
         blocks = -(-jnp.max(self.stop - self.start) // self.block)
 
         def visit(at: Array, total: T) -> T:
@@ -112,40 +131,43 @@ class Window(NamedTuple):
 
         return lax.fori_loop(jnp.int32(0), blocks, visit, initial)
 
-    def total(self, terms: Callable[[Rows], Sequence[Array]]) -> list[Array]:
-        """The sum of each of `terms(rows)` over the window."""
+    def total(self, terms: Callable[[WindowRows], Sequence[Array]]) -> list[Array]:
+        """The sum over the window of each of `terms(rows)`, of shape (lanes, 1)."""
         count = len(jax.eval_shape(lambda: terms(self.rows())))
-        zero = jnp.zeros((len(self.start), count), self.table.x.dtype)
+        zero = jnp.zeros((len(self.start), count), self.data.x.dtype)
         return columns(self.fold(lambda total, rows: total + row_sums(terms(rows)), zero))
 
 
-def locate(
-    kernel: Kernel, table: Table, target: Target, further: float = 0
-) -> tuple[Array, Array, Array]:
-    """Start and stop of the rows that carry weight, and whether a Gaussian window is sparse.
+def locate_window(
+    kernel: Kernel, data: SortedRows, target: Target, block: int, further: float = 0
+) -> tuple[Window, Array]:
+    """The rows that carry weight at each lane's one point, and whether the window is sparse.
 
-    A Gaussian window also serves points up to `further` bandwidths on.
+    Only a Gaussian window can be sparse: the rows near the point do not determine a line, so it
+    takes in the kernel's far tails. It also serves points up to `further` bandwidths to the right.
     """
 
-    def within(radius: Array | float, further: float = 0) -> tuple[Array, Array]:
+    def within(radius: Array | float, further: float = 0) -> Window:
         reach = radius * target.bandwidth + target.margin()
         ends = [target.point - reach, target.point + reach + further * target.bandwidth]
-        start, stop = columns(table.rank(join(ends)))
-        return start, stop
+        start, stop = columns(data.rank(join(ends)))
+        return Window(data, start, stop, block)
 
     if kernel.kinks:
-        return *within(kernel.reach), jnp.zeros_like(target.point, bool)
-    start, stop = within(_CORE)  # A row is ignored at each end, since it may be the one left out.
-    spread = table.at(stop - 2).x - table.at(start + 1).x
-    sparse = (stop - start < 4) | (spread < 0.01 * target.bandwidth)
-    return *within(jnp.where(sparse, kernel.reach, _NEAR).astype(spread.dtype), further), sparse
+        return within(kernel.support), jnp.zeros_like(target.point, bool)
+    # A line needs two rows, not counting the one at each end, which may be the row left out.
+    inner = within(_INNER_RADIUS)
+    x_range = data.at(inner.stop - 2).x - data.at(inner.start + 1).x
+    sparse = (inner.stop - inner.start < 4) | (x_range < _LEAST_RANGE * target.bandwidth)
+    radius = jnp.where(sparse, kernel.support, OUTER_RADIUS).astype(x_range.dtype)
+    return within(radius, further), sparse
 
 
-def kernel_sums(kernel: Kernel, rows: Rows, values: Array, target: Target) -> Array:
-    """Kernel-weighted sums of `values` (lanes, kinds, rows), as (lanes, kinds, points)."""
+def kernel_sums(kernel: Kernel, rows: WindowRows, values: Array, target: Target) -> Array:
+    """Kernel-weighted sums of `values` (lanes, terms, rows), as (lanes, terms, points)."""
     weight = kernel((rows.x[:, :, None] - target.point[:, None]) / target.bandwidth[:, None])
-    if target.omit is not None:
-        weight = jnp.where(rows.row[:, :, None] == target.omit[:, None], 0, weight)
+    if target.left_out is not None:
+        weight = jnp.where(rows.row[:, :, None] == target.left_out[:, None], 0, weight)
     return matmul(values, weight)
 
 
@@ -160,21 +182,28 @@ def _slice(values: Array, start: Array, size: int) -> Array:
     return lax.dynamic_slice_in_dim(values, start[0], size, -1, allow_negative_indices=False)
 
 
-def ahead(values: Array, position: Array, size: int) -> Array:
-    """Each lane's `size` entries from `position` on, along the last axis."""
+def lane_slice(values: Array, position: Array, size: int) -> Array:
+    """Each lane's `size` entries from its `position` on, along the last axis."""
     return jax.vmap(_slice, (0, 0, None))(values, position, size)
 
 
 def join(parts: Sequence[Array]) -> Array:
+    """Concatenate each lane's entries."""
     return jnp.concatenate(parts, axis=1)
 
 
+def join_rows(parts: Sequence[WindowRows]) -> WindowRows:
+    """Concatenate each lane's rows."""
+    return jax.tree.map(lambda *fields: join(fields), *parts)
+
+
 def columns(values: Array) -> list[Array]:
+    """Split an array of shape (lanes, k) into k arrays of shape (lanes, 1)."""
     return list(jnp.split(values, values.shape[1], axis=1))
 
 
-def scramble(row: Array) -> Array:
-    """A fixed pseudo-random int32 for each row number."""
+def row_hash(row: Array) -> Array:
+    """A fixed pseudo-random int32 for each row number, by multiplicative hashing."""
     bits = row.astype(jnp.uint32) + jnp.uint32(2)
     for multiplier in (0x9E3779B1, 0x85EBCA77):
         bits *= jnp.uint32(multiplier)
