@@ -10,6 +10,7 @@ from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace, portab
 from jqr.local.method import LocalMethod
 from jqr.local.sample import Sample
 from jqr.local.solvers import derivatives
+from jqr.local.solvers.continuation import LocalSolver
 from jqr.local.solvers.irls import ReweightedLeastSquares
 from jqr.local.solvers.layout import layout_for
 from jqr.local.solvers.least_squares import LineEstimate
@@ -86,20 +87,24 @@ def _exact_fits(solver: Simplex, job: SweepJob, own_point: IntArray) -> PointFit
     return PointFits(value, slope, converged, leverage, certificate)
 
 
+def _estimates[Line](solver: LocalSolver[Line, Array], job: SweepJob) -> LineEstimate:
+    return LineEstimate(*solve_sweep(solver, job).swapaxes(0, 1))
+
+
 def _iterated_fits(
     solver: LocalNewton | ReweightedLeastSquares, job: SweepJob, own_point: IntArray
 ) -> PointFits:
     """Unpack an iterative solver's fits, and give those of Newton's method their derivatives."""
     xp, targets = namespace(job.data), job.targets
     x, y, weight = pick((job.data.x, job.data.y, job.data.weight), slice(len(own_point)))
-    if isinstance(solver, LocalNewton):
-        fit = LineEstimate(*solve_sweep(solver, job).swapaxes(0, 1))
+    if isinstance(solver, ReweightedLeastSquares):
+        fit = _estimates(solver, job)
+    else:
+        fit = _estimates(solver, job)
         fit = fit._replace(smoothing=xp.broadcast_to(targets.smoothing[:, None], fit.value.shape))
         if xp is not np:
             data = job.data._replace(x=x, y=y, weight=weight)
-            fit = derivatives.attach(solver.kernel, solver.degree, solver.loss, data, targets, fit)
-    else:
-        fit = LineEstimate(*solve_sweep(solver, job).swapaxes(0, 1))
+            fit = derivatives.attach(solver, data, targets, fit)
     known = xp.isfinite(fit.value + fit.unit_leverage)
     parts = fit.value, fit.unit_leverage, fit.smoothing
     value, unit_leverage, width = (xp.where(known, part, 1)[:, own_point] for part in parts)

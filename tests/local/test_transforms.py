@@ -49,6 +49,21 @@ def test_derivatives_match_finite_differences(kind, x64):
     np.testing.assert_allclose([forward, reverse], [expected] * 2, rtol=1e-5 if x64 else 5e-3)
 
 
+@pytest.mark.slow
+def test_second_derivatives_inside_a_loop():
+    def total(bandwidth, tau):
+        fit = jqr.local_quantile(X, Y, tau, bandwidth, at=X[:7], smoothing=0.2, kernel="triweight")
+        return (fit.fitted * AT).sum() + fit.leverage.sum()
+
+    def looped(bandwidth):
+        return jax.lax.map(lambda tau: total(bandwidth, tau), jnp.array([0.3, 0.7])).sum()
+
+    with jax.enable_x64(True):
+        found = jax.jit(jax.hessian(looped))(0.25)
+    low, middle, high = (total(0.25 + h, 0.3) + total(0.25 + h, 0.7) for h in (-1e-4, 0, 1e-4))
+    np.testing.assert_allclose(found, (low - 2 * middle + high) / 1e-8, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kind", "x64"), [("exact", False), ("expectile", True), ("smoothed", False)]
 )
