@@ -1,1 +1,1 @@
-"""Structured additive models: one design and one set of normal equations under four engines."""
+"""Structured additive models: one design and one set of normal equations under every engine."""

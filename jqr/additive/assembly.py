@@ -1,81 +1,115 @@
-"""Laying terms side by side as one design."""
+"""Assembling a model's terms into one design matrix and one set of penalties."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jqr.core import text
 from jqr.core.arrays import concatenated, matmul
 from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
-from jqr.linalg.banded_cholesky import band_of
-from jqr.linalg.design import Design, Entries, Means, Penalty, Shape, stored_coefficients
+from jqr.linalg.banded_cholesky import banded_penalty
+from jqr.linalg.design import Design, DesignShape, stored_coefficients
+from jqr.linalg.penalty import MeanPenalty, OffDiagonal, Penalty
 from jqr.terms.base import MAX_CORE, Basis, Rows, Term, check_size
 
-MAX_ENTRIES = 300_000_000  # Stored in the design.
-MAX_CROSS = 100_000_000  # Grouped coordinates times the others.
+MAX_ENTRIES = 300_000_000  # Entries stored in the design: 3.6 GB with their indices.
+MAX_CROSS = 100_000_000  # Grouped coordinates times core ones: 800 MB for each of a few copies.
 
-DENSE, BANDED, WIDE, GROUPED = range(4)
+
+class Storage(IntEnum):
+    """How a term's columns are stored, in their order in the design; see `jqr.linalg.design`."""
+
+    DENSE = 0  # Narrow, with every column written out, as for slopes.
+    SPARSE = 1  # Narrow, with a few indexed entries in each row, as for splines.
+    WIDE = 2
+    GROUPED = 3
 
 
 class Place(NamedTuple):
-    """Where a term lies. Grouped terms are interleaved."""
+    """Where a term lies in the model. Grouped terms are interleaved, so their ranges have steps.
 
-    kind: int
-    stored: range  # Among the columns of the design,
-    free: range  # among the coordinates,
-    entries: range  # and among the indexed entries of a row.
+    Attributes:
+        storage: How its columns are stored.
+        columns: Its stored columns of the design.
+        coordinates: Its entries of theta.
+        entries: Its indexed entries in each row of the design.
+        penalties: Its entries of the lambdas.
+    """
+
+    storage: Storage
+    columns: range
+    coordinates: range
+    entries: range
     penalties: range
 
 
-def part(places: range) -> slice:
-    return slice(places.start, places.stop, places.step)
+def as_slice(numbers: range) -> slice:
+    return slice(numbers.start, numbers.stop, numbers.step)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Structure:
-    """All that a model knows of its terms. It makes the design for any rows."""
+    """All that a model knows of its terms. It makes the design for any rows.
+
+    Attributes:
+        terms: The terms, with their ranges and levels fixed by the rows of the fit.
+        transform: From the narrow coordinates to their coefficients.
+        penalty: The penalty matrices, in the coordinates.
+        centres: For each term that is fitted without centring, the mean of its rows; else None.
+        places: Where each term lies.
+        shape: The numbers of coordinates.
+        unpenalised: The numbers of the coordinates that have no penalty.
+    """
 
     terms: tuple[Term, ...]
     transform: FloatArray
     penalty: Penalty
     centres: tuple[FloatArray | None, ...]
     places: tuple[Place, ...] = jax.tree.static()
-    shape: Shape = jax.tree.static()
-    free: tuple[int, ...] = jax.tree.static()  # The coordinates without a penalty.
+    shape: DesignShape = jax.tree.static()
+    unpenalised: tuple[int, ...] = jax.tree.static()
 
     @property
     def names(self) -> list[str]:
+        """The names of the terms, made unique."""
         return text.unique_names([term.name for term in self.terms])
 
     def design(self, rows: Sequence[Rows], precision: Precision, count: int) -> Design:
         """The design from each term's `count` rows."""
         xp, dtype = precision
 
-        def joined(blocks: list[FloatArray], dtype: Any) -> FloatArray:
+        def joined(blocks: list[FloatArray], dtype: DTypeLike) -> FloatArray:
             parts = [xp.asarray(block.T, dtype) for block in blocks]
             return xp.concatenate([xp.zeros((0, count), dtype), *parts])
 
-        laid = sorted(zip(self.places, rows, strict=True), key=lambda pair: pair[0].stored.start)
-        dense = [own.value for place, own in laid if place.kind == DENSE]
-        indexed = [(place.stored, own) for place, own in laid if place.kind != DENSE]
+        dense, index, value = [xp.ones((count, 1), dtype)], [], []
+        for term in _in_design_order(self.places):
+            place, own = self.places[term], rows[term]
+            if own.index is None:
+                dense.append(own.value)
+            else:
+                index.append(place.columns.start + place.columns.step * own.index)
+                value.append(own.value)
         return Design(
-            joined([xp.ones((count, 1), dtype), *dense], dtype),
-            joined([place.start + place.step * own.index for place, own in indexed], np.int32),
-            joined([own.value for _, own in indexed], dtype),
-            precision.cast(self.transform),
-            self.shape,
+            dense=joined(dense, dtype),
+            index=joined(index, np.int32),
+            value=joined(value, dtype),
+            transform=precision.cast(self.transform),
+            shape=self.shape,
         )
 
-    def published(self, theta: FloatArray) -> list[FloatArray]:
-        """The intercept, then each term's coefficients in its own basis and units."""
+    def coefficients_by_term(self, theta: FloatArray) -> list[FloatArray]:
+        """The intercept, then each term's coefficients in its own basis and covariates' units."""
         stored = stored_coefficients(self.transform.astype(theta.dtype), theta)
         intercept, found = stored[..., 0], []
         for term, place, centre in zip(self.terms, self.places, self.centres, strict=True):
-            own = stored[..., part(place.stored)]
+            own = stored[..., as_slice(place.columns)]
             mean = 0 * intercept if centre is None else matmul(own, centre.astype(own.dtype))
             own, shift = term.published(own - mean[..., None])
             intercept = intercept + mean + shift
@@ -83,45 +117,59 @@ class Structure:
         return [intercept[..., None].astype(theta.dtype), *found]
 
 
-def _kinds(rows: Sequence[Rows], bases: Sequence[Basis]) -> list[int]:
-    kinds = [
-        WIDE if basis.transform is None else DENSE if own.index is None else BANDED
-        for own, basis in zip(rows, bases, strict=True)
-    ]
-    ridges = [at for at, basis in enumerate(bases) if kinds[at] == WIDE and basis.links is None]
-    largest = max(ridges, key=lambda at: bases[at].diagonals.size, default=None)
-    for at in ridges:
-        assert largest is not None
-        pair = rows[at].index, rows[largest].index
-        alike = bases[at].diagonals.size == bases[largest].diagonals.size
-        if at == largest or (alike and not is_traced(pair) and np.array_equal(pair[0], pair[1])):
-            kinds[at] = GROUPED
-    return kinds
+def _in_design_order(places: Sequence[Place]) -> list[int]:
+    return sorted(range(len(places)), key=lambda term: places[term].columns.start)
 
 
-def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, ...], Shape]:
-    kinds = _kinds(rows, bases)
-    owned = np.cumsum([0, *(len(basis.diagonals) for basis in bases)]).tolist()
-    places, stored, free, core, groups, entries = {}, 1, 1, 1, 1, 0
-    for at in sorted(range(len(kinds)), key=kinds.__getitem__):
-        size, transform = bases[at].diagonals.shape[1], bases[at].transform
-        columns, stride = size if transform is None else len(transform), 1
-        width = 0 if kinds[at] == DENSE else rows[at].value.shape[1]
-        if kinds[at] == GROUPED:
-            groups, stride = size, kinds.count(GROUPED)
-        places[at] = Place(
-            kinds[at],
-            range(stored, stored + stride * columns, stride),
-            range(free, free + stride * size, stride),
-            range(entries, entries + width),
-            range(owned[at], owned[at + 1]),
+def _storages(rows: Sequence[Rows], bases: Sequence[Basis]) -> list[Storage]:
+    """The largest random effect is grouped, along with any other on the same clusters."""
+    storages = [Storage.DENSE if own.index is None else Storage.SPARSE for own in rows]
+    random_effects = []
+    for term, basis in enumerate(bases):
+        if basis.transform is None:
+            storages[term] = Storage.WIDE
+            if basis.links is None:
+                random_effects.append(term)
+    if not random_effects:
+        return storages
+    largest = max(random_effects, key=lambda term: bases[term].diagonals.size)
+    for term in random_effects:
+        own, other = rows[term].index, rows[largest].index
+        assert own is not None and other is not None
+        same_size = bases[term].diagonals.size == bases[largest].diagonals.size
+        if term == largest or (
+            same_size and not is_traced(own, other) and np.array_equal(own, other)
+        ):
+            storages[term] = Storage.GROUPED
+    return storages
+
+
+def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, ...], DesignShape]:
+    """Where each term lies, and the shape of the whole design."""
+    storages = _storages(rows, bases)
+    per_group = storages.count(Storage.GROUPED)
+    first_penalty = np.cumsum([0, *(len(basis.diagonals) for basis in bases)]).tolist()
+    places, groups, entry = {}, 1, 0
+    column = coordinate = core = 1  # The intercept comes first.
+    for term in sorted(range(len(storages)), key=storages.__getitem__):
+        storage, transform = storages[term], bases[term].transform
+        size = bases[term].diagonals.shape[1]
+        columns = size if transform is None else len(transform)
+        entries = 0 if storage == Storage.DENSE else rows[term].value.shape[1]
+        stride = per_group if storage == Storage.GROUPED else 1
+        places[term] = Place(
+            storage=storage,
+            columns=range(column, column + stride * columns, stride),
+            coordinates=range(coordinate, coordinate + stride * size, stride),
+            entries=range(entry, entry + entries),
+            penalties=range(first_penalty[term], first_penalty[term + 1]),
         )
-        entries += width
-        if kinds[at] == GROUPED:
-            stored, free = stored + 1, free + 1
+        entry += entries
+        if storage == Storage.GROUPED:
+            column, coordinate, groups = column + 1, coordinate + 1, size
         else:
-            stored, free, core = stored + columns, free + size, core + size
-    shape = Shape(entries - kinds.count(GROUPED), kinds.count(GROUPED), core, groups)
+            column, coordinate, core = column + columns, coordinate + size, core + size
+    shape = DesignShape(entry - per_group, per_group, core, groups)
     check_size("The model", core)
     if (shape.size - core) * core > MAX_CROSS:
         raise ValueError(
@@ -129,33 +177,35 @@ def _places(rows: Sequence[Rows], bases: Sequence[Basis]) -> tuple[tuple[Place, 
             f"model {core:,}. The limit for their product is {MAX_CROSS:,}: "
             "lower k, or drop a term."
         )
-    return tuple(places[at] for at in range(len(kinds))), shape
+    return tuple(places[term] for term in range(len(storages))), shape
 
 
-def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: Shape) -> Penalty:
+def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: DesignShape) -> Penalty:
+    """The terms' penalties, moved to their places among the model's coordinates."""
     diagonals = np.zeros((sum(len(place.penalties) for place in places), shape.size))
     none = np.zeros(0, np.int32)
-    links = [Entries(none, none, np.zeros(0), none)]
-    means, band = [Means(np.zeros((0, shape.size)), none)], None
+    entries = [OffDiagonal(none, none, np.zeros(0), none)]
+    means, band = [MeanPenalty(np.zeros((0, shape.size)), none)], None
     for basis, place in zip(bases, places, strict=True):
-        diagonals[part(place.penalties), part(place.free)] = basis.diagonals
-        first, owner = place.free.start, place.penalties.start
+        diagonals[as_slice(place.penalties), as_slice(place.coordinates)] = basis.diagonals
+        first, stop, owner = place.coordinates.start, place.coordinates.stop, place.penalties.start
         if basis.means is not None:
-            weights = np.pad(basis.means, ((0, 0), (first, shape.size - place.free.stop)))
-            means.append(Means(weights, np.full(len(weights), owner, np.int32)))
+            weights = np.pad(basis.means, ((0, 0), (first, shape.size - stop)))
+            means.append(MeanPenalty(weights, np.full(len(weights), owner, np.int32)))
         if basis.links is not None:
             row, column, value = basis.links
-            links.append(Entries(row + first, column + first, value, np.full_like(row, owner)))
-            if place.free.stop == shape.size:
-                band = band_of(basis.links, len(place.free), owner)
-    return Penalty(diagonals, concatenated(links), concatenated(means), band)
+            entries.append(
+                OffDiagonal(row + first, column + first, value, np.full_like(row, owner))
+            )
+            if stop == shape.size:
+                band = banded_penalty(basis.links, len(place.coordinates), owner)
+    return Penalty(diagonals, concatenated(entries), concatenated(means), band)
 
 
 def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> FloatArray:
-    """The intercept's 1 and the narrow terms' transforms, down a diagonal."""
-    laid = sorted(zip(places, bases, strict=True), key=lambda pair: pair[0].stored.start)
-    blocks: list[FloatArray] = [np.ones((1, 1))]
-    blocks += [basis.transform for place, basis in laid if place.kind <= BANDED]
+    """The block-diagonal matrix of the intercept's 1 and the narrow terms' transforms."""
+    transforms = (bases[term].transform for term in _in_design_order(places))
+    blocks = [np.ones((1, 1)), *(block for block in transforms if block is not None)]
     xp, ends = namespace(blocks), np.cumsum([block.shape[1] for block in blocks]).tolist()
     rows = (
         xp.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end)))
@@ -165,7 +215,8 @@ def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> FloatArray:
 
 
 def _check_entries(terms: Sequence[Term], count: int) -> None:
-    if count * MAX_CORE <= MAX_ENTRIES:  # Rows wide enough to pass it break that other limit.
+    """Refuse a design of `count` rows that would be too large, before it is built."""
+    if count * MAX_CORE <= MAX_ENTRIES:  # Rows wide enough to pass the limit would pass MAX_CORE.
         return
     entries = count * sum(term.cut(slice(1)).rows().value.shape[1] for term in terms)
     if entries > MAX_ENTRIES:
@@ -176,13 +227,24 @@ def _check_entries(terms: Sequence[Term], count: int) -> None:
 
 
 def assemble(terms: Sequence[Term], weight: FloatArray) -> tuple[Structure, list[Rows]]:
-    """Settle the terms on the rows that have weight. Also returns those terms' rows."""
+    """Fix the terms' ranges and levels on the rows that have weight, and lay the terms out.
+
+    Returns:
+        The model's structure, and each term's rows of the design.
+    """
     terms = tuple(term.settled(weight) for term in terms)
     _check_entries(terms, len(weight))
     rows = [term.rows() for term in terms]
     bases = [term.basis(own, weight) for term, own in zip(terms, rows, strict=True)]
     places, shape = _places(rows, bases)
-    centres = tuple(basis.centre for basis in bases)
     penalty = _penalty(bases, places, shape)
-    free = tuple(np.flatnonzero(penalty.free).tolist())
-    return Structure(terms, _transform(bases, places), penalty, centres, places, shape, free), rows
+    structure = Structure(
+        terms=terms,
+        transform=_transform(bases, places),
+        penalty=penalty,
+        centres=tuple(basis.centre for basis in bases),
+        places=places,
+        shape=shape,
+        unpenalised=tuple(np.flatnonzero(penalty.unpenalised).tolist()),
+    )
+    return structure, rows

@@ -1,15 +1,15 @@
 """Additive quantile and expectile regression on arrays."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.additive.engine import Engine
+from jqr.additive.engines import read_engine
 from jqr.additive.penalized import criteria
-from jqr.additive.penalized.engine import Penalized
-from jqr.additive.penalized.marginal_likelihood import Member
-from jqr.additive.result import AdditiveFit, conclude
-from jqr.additive.task import check_aliasing, read_task
+from jqr.additive.penalized.marginal_likelihood import FitSettings
+from jqr.additive.problem import check_aliasing
+from jqr.additive.result import AdditiveFit
+from jqr.additive.task import Terms, read_task
 from jqr.core import checks
 from jqr.core.dispatch import FloatArray, is_traced
 from jqr.core.losses import EXPECTILE, QUANTILE, Loss, loss_named
@@ -17,13 +17,13 @@ from jqr.core.parallel import each
 
 
 def additive_quantile(
-    terms: Any,
-    y: Any,
-    tau: Any,
+    terms: Terms,
+    y: ArrayLike,
+    tau: ArrayLike,
     *,
-    lambdas: Any = None,
-    weights: Any = None,
-    smoothing: Any = None,
+    lambdas: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    smoothing: ArrayLike | None = None,
     method: Engine | None = None,
 ) -> AdditiveFit:
     """Structured additive quantile regression.
@@ -34,17 +34,25 @@ def additive_quantile(
 
     Args:
         terms: A list from `jqr.terms`. Rows with a missing value are dropped.
-        y: The response.
-        tau: Levels in (0, 1). They broadcast against `smoothing` and the leading axes of `lambdas`.
-        lambdas: On the last axis, one for each penalty, in the order of the terms.
-        weights: A row of weight 2 counts as that row twice, and one of weight 0 not at all.
+        y: (rows,). The response.
+        tau: Levels in (0, 1). They broadcast against `smoothing` and the leading axes of `lambdas`,
+            which gives the batch shape.
+        lambdas: (..., penalties), in the order of the terms, or one number for all.
+        weights: (rows,). A row of weight 2 counts as that row twice, and one of 0 not at all.
         smoothing: The standard deviation, in the units of y, of normal noise over which the loss
             is averaged. 0 gives the exact loss.
-        method: `Penalized()`, the default; `Gibbs()`; or `Boosting()`.
+        method: `Penalized()`, the default; `Gibbs()`; `Boosting()`; or your own `Engine`.
+
+    Returns:
+        An `AdditiveFit`, whose arrays start with the batch shape.
+
+    References:
+        Koenker and Bassett (1978), Regression quantiles.
+        Kneib (2010), Semiparametric quantile and expectile regression.
 
     Example:
         >>> from jqr.terms import linear
-        >>> fit = additive_quantile([linear([0, 1, 2, 3, 4])], [1, 3, 99, 7, 9], 0.5)
+        >>> fit = additive_quantile([linear(range(5))], [1, 3, 99, 7, 9], 0.5)
         >>> fit.coefficients.round(9)
         array([1., 2.])
     """
@@ -52,78 +60,117 @@ def additive_quantile(
 
 
 def additive_expectile(
-    terms: Any,
-    y: Any,
-    tau: Any,
+    terms: Terms,
+    y: ArrayLike,
+    tau: ArrayLike,
     *,
-    lambdas: Any = None,
-    weights: Any = None,
+    lambdas: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     method: Engine | None = None,
 ) -> AdditiveFit:
     """Structured additive expectile regression; at level 0.5, penalised least squares.
 
-    The loss is tau r^2 above the fit and (1 - tau) r^2 below it. The arguments are those of
-    `additive_quantile`.
+    The objective is that of `additive_quantile`, with the loss tau r^2 above the fit and
+    (1 - tau) r^2 below it.
+
+    Args:
+        terms: A list from `jqr.terms`. Rows with a missing value are dropped.
+        y: (rows,). The response.
+        tau: Levels in (0, 1). They broadcast against the leading axes of `lambdas`.
+        lambdas: (..., penalties), or one number for all. By default they are chosen.
+        weights: (rows,). A row of weight 2 counts as that row twice.
+        method: `Penalized()`, the default; `Boosting()`; or your own `Engine`.
+
+    Returns:
+        An `AdditiveFit`, whose arrays start with the batch shape.
+
+    References:
+        Newey and Powell (1987), Asymmetric least squares estimation and testing.
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> from jqr.terms import linear
+        >>> additive_expectile([linear(range(5))], [1, 3, 99, 7, 9], 0.5).coefficients.round(9)
+        array([19.8,  2. ])
     """
     return fit_terms(EXPECTILE, terms, y, tau, lambdas, None, weights, method)
 
 
 def fit_terms(
     loss: Loss,
-    terms: Any,
-    y: Any,
-    tau: Any,
-    lambdas: Any,
-    smoothing: Any,
-    weights: Any,
-    method: Any,
+    terms: Terms,
+    y: ArrayLike,
+    tau: ArrayLike,
+    lambdas: ArrayLike | None,
+    smoothing: ArrayLike | None,
+    weights: ArrayLike | None,
+    method: Engine | None,
 ) -> AdditiveFit:
-    method = Penalized() if method is None else method
-    if isinstance(method, type) or not hasattr(method, "solve"):
-        raise ValueError("method must be jqr.Penalized(), jqr.Gibbs() or jqr.Boosting().")
-    if isinstance(method, Penalized):
-        lambdas = _once("lambdas", lambdas, method.lambdas)
-        smoothing = _once("smoothing", smoothing, method.smoothing)
-    request = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
-    solution = method.solve(request.task)
+    """`additive_quantile` for any loss."""
+    engine = read_engine(method)
+    lambdas = _given_once("lambdas", lambdas, engine)
+    smoothing = _given_once("smoothing", smoothing, engine)
+    task = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
+    solution = engine.solve(task)
     if not is_traced(solution):
-        check_aliasing(request.task, solution.dropped[0])
-        method.report(request.task, solution)
-    return conclude(request, solution, method)
+        check_aliasing(task.structure, task.problem, solution.aliased[0])
+        engine.report(task, solution)
+    return AdditiveFit.of(task, solution, engine)
 
 
-def _once(name: str, argument: Any, option: Any) -> Any:
+def _given_once(name: str, argument: ArrayLike | None, engine: Engine) -> ArrayLike | None:
+    option = engine.given_arguments().get(name)
     if argument is not None and option is not None:
         raise ValueError(f"Give {name} to the fit or to its method, not to both.")
     return option if argument is None else argument
 
 
 def smoothing_score(
-    terms: Any,
-    y: Any,
-    tau: Any,
-    lambdas: Any,
+    terms: Terms,
+    y: ArrayLike,
+    tau: ArrayLike,
+    lambdas: ArrayLike,
     *,
     criterion: str = "loo",
     loss: str = "expectile",
-    weights: Any = None,
-    smoothing: Any = None,
+    weights: ArrayLike | None = None,
+    smoothing: ArrayLike | None = None,
 ) -> FloatArray:
-    """The logarithm of a criterion for the lambdas: "reml", "gcv" or "loo". Lower is better.
+    """The logarithm of a criterion for the lambdas. Lower is better.
 
-    It is differentiable in the lambdas, y, the weights, the level and numeric covariates. Quantiles
-    need a positive `smoothing`. "reml" holds a constant that depends on the terms, so it compares
-    lambdas and not models.
+    It is differentiable in the lambdas, y, the weights, the level and numeric covariates.
+
+    Args:
+        terms, y, tau, weights: As for `additive_quantile`.
+        lambdas: (..., penalties). They must be positive.
+        criterion: "loo", the leave-one-out loss by one Newton step; "gcv", generalised
+            cross-validation; or "reml", the restricted likelihood. The last holds a constant that
+            depends on the terms, so it compares lambdas and not models.
+        loss: "expectile" or "quantile".
+        smoothing: The width of the smoothed check loss. Quantiles need a positive one.
+
+    Returns:
+        The scores, in the shape to which `tau`, `smoothing` and the leading axes of `lambdas`
+        broadcast.
+
+    References:
+        Wood (2017), Generalized Additive Models: An Introduction with R, chapter 6.
+
+    Example:
+        >>> from jqr.terms import random
+        >>> clusters = [random([0, 0, 0, 1, 1])]
+        >>> weak, strong = smoothing_score(clusters, [1, 2, 1, 8, 9], 0.5, [[0.1], [100]])
+        >>> print(weak < strong)
+        True
     """
     checks.one_of("criterion", criterion, criteria.SCORES)
-    kind = loss_named(loss)
-    if kind.kinked:
+    rho = loss_named(loss)
+    if rho.kinked:
         checks.positive("smoothing", 0 if smoothing is None else smoothing)
-    lambdas = checks.positive("lambdas", lambdas)
-    request = read_task(kind, terms, y, tau, lambdas, smoothing, weights)
-    task = request.task
+    task = read_task(rho, terms, y, tau, checks.positive("lambdas", lambdas), smoothing, weights)
     xp = task.precision.xp
-    member = Member(task.tau, task.lambdas, 0 * task.tau if task.width is None else task.width)
-    scores = each(criteria.score, (task.problem,), member, loss=kind, criterion=criterion)
-    scores = scores + kind.power * xp.log(task.precision.cast(task.y_scale.unit))
-    return xp.where(request.sound, scores, np.nan).reshape(request.batch)[()]
+    width = 0 * task.tau if task.width is None else task.width
+    settings = FitSettings(task.tau, task.lambdas, width)
+    scores = each(criteria.score, (task.problem,), settings, loss=rho, criterion=criterion)
+    scores = scores + rho.power * xp.log(task.y_unit)
+    return task.batched(xp.where(task.valid, scores, np.nan))[()]

@@ -8,37 +8,43 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jqr.core.arrays import matmul
-from jqr.linalg.blocks import Blocks
+from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
-from jqr.linalg.gram import quadratic
+from jqr.linalg.gram import quadratic_forms
 
-_DRAWS = 2000  # Behind a simultaneous band; its critical value is then good to about 1.5%.
+_DRAWS = 2000  # With this many, a simultaneous band's critical value is good to about 1.5%.
 
 
-def _variance(design: Design, centre: Array | None, covariance: Blocks) -> Array:
-    variance = quadratic(design, covariance)
+def _variance(design: Design, centre: Array | None, covariance: BlockMatrix) -> Array:
+    """(z_i - centre)' V (z_i - centre) for each row."""
+    variance = quadratic_forms(design, covariance)
     if centre is not None:
-        pulled = covariance.times(centre)
-        variance += (centre * pulled).sum() - 2 * design.times(pulled)
+        product = covariance.times(centre)
+        variance += (centre * product).sum() - 2 * design.times(product)
     return jnp.maximum(variance, 0)
 
 
-def _critical(design: Design, centre: Array | None, covariance: Blocks, coverage: Array) -> Array:
+def _square_root(matrix: Array) -> Array:
+    values, vectors = jnp.linalg.eigh(matrix)
+    return matmul(vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :], vectors.mT)
+
+
+def _critical_value(
+    design: Design, centre: Array | None, covariance: BlockMatrix, coverage: Array
+) -> Array:
     """The quantile of the largest standardised error, by simulation with a fixed key.
 
-    Grouped effects are drawn apart from the rest, which can only widen the band.
+    The grouped effects are drawn independently of the rest, which can only widen the band. See
+    Ruppert, Wand and Carroll (2003), Semiparametric Regression, section 6.5.
     """
-    apart = Blocks(covariance.core, 0 * covariance.cross, covariance.groups)
-    deviation = jnp.sqrt(_variance(design, centre, apart))
-
-    def root(matrix: Array) -> Array:
-        values, vectors = jnp.linalg.eigh(matrix)
-        return matmul(vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :], vectors.mT)
-
-    roots = apart._replace(core=root(apart.core), groups=root(apart.groups))
+    independent = covariance._replace(cross=0 * covariance.cross)
+    deviation = jnp.sqrt(_variance(design, centre, independent))
+    root = independent._replace(
+        core=_square_root(covariance.core), groups=_square_root(covariance.groups)
+    )
 
     def largest(key: Array) -> Array:
-        error = roots.times(jax.random.normal(key, (design.shape.size,), deviation.dtype))
+        error = root.times(jax.random.normal(key, (design.shape.size,), deviation.dtype))
         errors = abs(design.times(error) - (0 if centre is None else (centre * error).sum()))
         return jnp.where(deviation > 0, errors / deviation, 0).max()
 
@@ -47,10 +53,15 @@ def _critical(design: Design, centre: Array | None, covariance: Blocks, coverage
 
 @partial(jax.jit, static_argnames=("simultaneous",))
 def half_widths(
-    design: Design, centre: Array | None, coverage: Array, covariance: Blocks, *, simultaneous: bool
+    design: Design,
+    centre: Array | None,
+    coverage: Array,
+    covariance: BlockMatrix,
+    *,
+    simultaneous: bool,
 ) -> Array:
-    """For each row of the design minus `centre`, if there is one."""
-    factor = ndtri((1 + coverage) / 2)
+    """Half-widths of normal limits for (z_i - centre)' theta, of shape (rows,), for one fit."""
+    critical = ndtri((1 + coverage) / 2)
     if simultaneous:
-        factor = jnp.maximum(factor, _critical(design, centre, covariance, coverage))
-    return factor * jnp.sqrt(_variance(design, centre, covariance))
+        critical = jnp.maximum(critical, _critical_value(design, centre, covariance, coverage))
+    return critical * jnp.sqrt(_variance(design, centre, covariance))

@@ -1,28 +1,34 @@
-"""A fit at rows other than its own: new covariates, or the grid of one term."""
+"""A solution's curves: at the rows of the fit, at new covariates, or on the grid of one term."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Task
-from jqr.additive.task import Request
-from jqr.core.dispatch import FloatArray, Precision, namespace
+from jqr.additive.task import Task
+from jqr.core.arrays import concatenated
+from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.linalg.design import Design
 from jqr.terms.base import Rows, Term
 
-_CHUNK = 8192  # NumPy rows at a time, whose work then reuses its memory.
+# An entry for each term: an array, or a tuple of them if the term has several covariates.
+type Covariates = Sequence[ArrayLike | tuple[ArrayLike, ...]]
+
+_CHUNK = 8192  # NumPy rows at a time: few enough that each chunk reuses the memory of the last.
 
 
 class NewRows(NamedTuple):
+    """A model's terms at new covariates."""
+
     terms: Sequence[Term]
-    missing: FloatArray  # Whether each row lacks a covariate.
+    missing: BoolArray  # Whether each row lacks a covariate.
     precision: Precision
 
     @staticmethod
-    def read(task: Task, new: Sequence[Any]) -> "NewRows":
+    def read(task: Task, new: Covariates) -> "NewRows":
         fitted = task.structure.terms
         if not isinstance(new, list | tuple) or len(new) != len(fitted):
             raise ValueError(f"Pass a list with the covariates of each of the {len(fitted)} terms.")
@@ -44,40 +50,65 @@ class NewRows(NamedTuple):
             return [self]
         cuts = (slice(start, start + _CHUNK) for start in range(0, len(self.missing), _CHUNK))
         return [
-            NewRows([term.cut(own) for term in self.terms], self.missing[own], self.precision)
-            for own in cuts
+            NewRows([term.cut(rows) for term in self.terms], self.missing[rows], self.precision)
+            for rows in cuts
         ]
 
 
-def times(design: Design, theta: FloatArray) -> FloatArray:
-    """Z theta for each member."""
+def linear_predictors(design: Design, theta: FloatArray) -> FloatArray:
+    """Z theta for each fit, of shape (fits, rows)."""
     if namespace(design, theta) is np:
         return np.array([design.times(one) for one in theta])
     return jax.vmap(design.times)(Precision.of([theta, design.value]).cast(theta))
 
 
-def curves(request: Request, design: Design, missing: FloatArray, theta: FloatArray) -> FloatArray:
-    """In the caller's units, as (members, rows). The design may be padded."""
-    values = times(design, theta)[:, : len(missing)]
+def curves(task: Task, design: Design, missing: BoolArray, theta: FloatArray) -> FloatArray:
+    """The same in the caller's units, without padding, and NaN where a covariate is `missing`."""
+    values = linear_predictors(design, theta)[:, : len(missing)]
     precision = Precision.of([values])
-    y_scale = jax.tree.map(precision.cast, request.task.y_scale)
-    return precision.xp.where(request.sound[:, None] & ~missing[None], y_scale.undo(values), np.nan)
+    y_scale = jax.tree.map(precision.cast, task.y_scale)
+    return precision.xp.where(task.valid[:, None] & ~missing[None], y_scale.undo(values), np.nan)
 
 
-def grid_design(task: Task, place: int) -> tuple[list[np.ndarray], Design, FloatArray | None]:
-    """A term's grid, a design with that term alone, and the row from which it is measured."""
-    structure, precision = task.structure, task.precision
-    term, grid = structure.terms[place].grid()
-    rows = [_silent(other.cut(slice(1)).rows(), len(grid[0])) for other in structure.terms]
-    rows[place] = term.rows()
-    design = structure.design(rows, precision, len(grid[0]))
-    but_intercept = precision.cast(np.arange(len(design.dense)) > 0)[:, None]
-    centre, own = structure.centres[place], structure.places[place].free
-    if centre is not None:
-        centre = precision.cast(np.pad(centre, (own.start, structure.shape.size - own.stop)))
-    return grid, replace(design, dense=design.dense * but_intercept), centre
+def predict(task: Task, theta: FloatArray, new: Covariates | None = None) -> FloatArray:
+    """Each fit at the `new` covariates, or else at the task's own: (fits, rows)."""
+    if new is None:
+        flags = [np.zeros(task.rows, bool), *(term.missing() for term in task.structure.terms)]
+        missing = namespace(task, theta).asarray(flags).any(0)
+        return curves(task, task.problem.design, missing, theta)
+    chunks = NewRows.read(task, new).chunks()
+    return concatenated([curves(task, one.design(task), one.missing, theta) for one in chunks], -1)
 
 
-def _silent(rows: Rows, count: int) -> Rows:
-    shape = count, rows.value.shape[1]
-    return Rows(None if rows.index is None else np.zeros(shape, np.int32), np.zeros(shape))
+class TermGrid(NamedTuple):
+    """The points at which a term's effect is shown. The effect is (design - centre) theta.
+
+    Attributes:
+        covariates: The values at the points of each covariate that varies.
+        design: A row for each point, which is zero outside the term's columns.
+        centre: (coordinates,). The term's mean row, if it is fitted without centring.
+    """
+
+    covariates: list[np.ndarray]
+    design: Design
+    centre: FloatArray | None
+
+    @staticmethod
+    def of(task: Task, place: int) -> "TermGrid":
+        """The grid of term number `place`."""
+        structure, precision = task.structure, task.precision
+        term, covariates = structure.terms[place].grid()
+        points = len(covariates[0])
+        rows = [_zero_rows(other.cut(slice(1)).rows(), points) for other in structure.terms]
+        rows[place] = term.rows()
+        design = structure.design(rows, precision, points)
+        but_intercept = precision.cast(np.arange(len(design.dense)) > 0)[:, None]
+        centre, own = structure.centres[place], structure.places[place].coordinates
+        if centre is not None:
+            centre = precision.cast(np.pad(centre, (own.start, structure.shape.size - own.stop)))
+        return TermGrid(covariates, replace(design, dense=design.dense * but_intercept), centre)
+
+
+def _zero_rows(like: Rows, count: int) -> Rows:
+    shape = count, like.value.shape[1]
+    return Rows(None if like.index is None else np.zeros(shape, np.int32), np.zeros(shape))

@@ -1,27 +1,25 @@
 """The result of an additive fit."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jqr.additive import intervals, prediction
-from jqr.additive.assembly import part
-from jqr.additive.engine import Engine, Solution, Task
-from jqr.additive.penalized.exact import Duals
-from jqr.additive.prediction import NewRows
-from jqr.additive.saving import Snapshot
-from jqr.additive.shortfall import shortfall
-from jqr.additive.task import Request, cluster_codes
+from jqr.additive import intervals, prediction, shortfall
+from jqr.additive.assembly import as_slice
+from jqr.additive.engine import Duals, Engine, Solution
+from jqr.additive.prediction import Covariates, NewRows, TermGrid
+from jqr.additive.task import Task
 from jqr.core import checks, rearrangement, text
-from jqr.core.arrays import concatenated, constant, matmul
-from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.arrays import constant, matmul
+from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, namespace
 from jqr.core.parallel import each
 from jqr.io import model_file
-from jqr.linalg.blocks import Blocks
+from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
 from jqr.terms.base import Term
 
@@ -32,87 +30,121 @@ class AdditiveFit:
     """An additive model at each level. Every array starts with the batch shape.
 
     Attributes:
-        fitted: Each level's own solution at the rows. Unlike `predict`, these may cross.
-        coefficients: The intercept, then those of each term in its own basis and units. A column
-            that earlier unpenalised ones span has coefficient 0.
-        lambdas: One for each penalty.
-        edf: The effective degrees of freedom of each term; the intercept has one more.
+        fitted: (..., rows). Each level's own solution. Unlike `predict`, these may cross.
+        coefficients: (..., coefficients). The intercept, then those of each term in its own basis
+            and units. A column that earlier unpenalised ones span has coefficient 0.
+        lambdas: (..., penalties).
+        edf: (..., terms). The effective degrees of freedom; the intercept has one more.
         converged: Whether each fit is what its method set out to find.
         tau, smoothing: What each fit was made with.
+        task, solution, method: What the engine was given, what it returned, and the engine.
+
+    Example:
+        >>> import jqr
+        >>> fit = jqr.additive_quantile([jqr.terms.linear(range(5))], [1, 3, 99, 7, 9], 0.5)
+        >>> fit.predict([[10, 20]]).round(6)
+        array([21., 41.])
     """
 
     fitted: FloatArray
     coefficients: FloatArray
     lambdas: FloatArray
     edf: FloatArray
-    converged: FloatArray
+    converged: BoolArray
     tau: FloatArray
     smoothing: FloatArray
-    request: Request
+    task: Task
     solution: Solution
     method: Engine
 
-    @property
-    def task(self) -> Task:
-        return self.request.task
+    @staticmethod
+    def of(task: Task, solution: Solution, method: Engine) -> "AdditiveFit":
+        """Put an engine's solution in the caller's units and shapes."""
+        xp = namespace(task, solution)
+        coefficients = xp.where(task.valid[:, None], task.coefficients(solution.theta), np.nan)
+        lambdas = solution.lambdas if task.lambdas is None else task.lambdas
+        edf = [
+            solution.edf[:, as_slice(place.coordinates)].sum(1, keepdims=True)
+            for place in task.structure.places
+        ]
+        return AdditiveFit(
+            fitted=task.batched(prediction.predict(task, solution.theta)),
+            coefficients=task.batched(coefficients),
+            lambdas=task.batched(xp.asarray(lambdas * task.lambda_unit)),
+            edf=task.batched(xp.concatenate([solution.edf[:, :0], *edf], 1)),
+            converged=task.batched(solution.converged & task.valid),
+            tau=task.batched(xp.asarray(task.tau)),
+            smoothing=task.batched(solution.width * task.y_unit),
+            task=task,
+            solution=solution,
+            method=method,
+        )
 
     @property
     def terms(self) -> tuple[Term, ...]:
+        """The terms, with the ranges and levels that they had in the fit."""
         return self.task.structure.terms
 
     @property
     def certificate(self) -> Duals | None:
         """The proof of optimality if these are exact quantile fits, and otherwise None."""
-        if not isinstance(self.solution.details, Duals):
-            return None
-        multipliers, gap = self.solution.details
-        return Duals(self.batched(multipliers[:, : self.task.rows]), self.batched(gap))
+        return self.method.certificate(self.task, self.solution)
 
     @property
     def details(self) -> Any:
         """What is particular to the method: the `Draws` of Gibbs, or the `Path` of Boosting."""
-        return self.method.details(self)
+        finish = partial(AdditiveFit.of, self.task, method=self.method)
+        return self.method.details(self.task, self.solution, finish)
 
-    def batched(self, values: FloatArray) -> FloatArray:
-        """An array over the members, in the batch shape."""
-        return values.reshape(self.tau.shape + values.shape[1:])
+    def predict(self, new: Covariates | None = None, *, rearrange: bool = True) -> FloatArray:
+        """The fit at new covariates.
 
-    def with_solution(self, solution: Solution) -> "AdditiveFit":
-        return conclude(self.request, solution, self.method)
+        Args:
+            new: An entry for each term: an array of shape (rows,), or a tuple of them for a term
+                with several covariates. By default, the rows of the fit.
+            rearrange: Sort the levels at each row, so that they do not cross.
 
-    def predict(self, new: Sequence[Any] | None = None, *, rearrange: bool = True) -> FloatArray:
-        """The fit at new covariates, by default at the rows.
+        Returns:
+            The batch shape followed by the rows, with NaN where a covariate is missing.
 
-        `new` has an entry for each term: an array, or a tuple for a term with two covariates.
-        Levels are sorted so that they do not cross, unless `rearrange` is false.
+        References:
+            Chernozhukov, Fernandez-Val and Galichon (2010), Quantile and probability curves
+            without crossing.
         """
         curves = self.fitted
         if new is not None:
-            chunks = NewRows.read(self.task, new).chunks()
-            parts = [self._curves(rows.design(self.task), rows.missing) for rows in chunks]
-            curves = concatenated(parts, axis=-1)
-        return self._uncrossed(curves) if rearrange else curves
+            curves = self.task.batched(prediction.predict(self.task, self.solution.theta, new))
+        return self._rearranged(curves) if rearrange else curves
 
     def interval(
         self,
-        new: Sequence[Any] | None = None,
+        new: Covariates | None = None,
         *,
         coverage: float = 0.95,
         simultaneous: bool = False,
-        cluster: Any = None,
+        cluster: ArrayLike | None = None,
     ) -> tuple[FloatArray, FloatArray]:
         """Confidence limits for the true quantiles or expectiles, about `predict(new)`.
 
-        They allow for the bias of the penalties and for a scale that changes. `simultaneous` limits
-        hold for all the rows asked for at once. `cluster` labels the rows of the fit, and allows
-        for any dependence within a cluster.
+        They are normal limits from the engine's covariance, which allows for the bias of the
+        penalties and for a scale that changes.
+
+        Args:
+            new: As for `predict`.
+            coverage: The probability that the limits hold.
+            simultaneous: Make them hold for all the rows asked for at once.
+            cluster: A label for each row of the fit, to allow for dependence within a cluster.
+
+        Returns:
+            The lower and the upper limits, each shaped as `predict(new)` is.
         """
-        design, curves = self.task.problem.design, self.fitted
+        task, design, curves = self.task, self.task.problem.design, self.fitted
         if new is not None:
-            rows = NewRows.read(self.task, new)
-            design = rows.design(self.task).padded()
-            curves = self._curves(design, rows.missing)
-        curves = self._uncrossed(curves)
+            rows = NewRows.read(task, new)
+            design = rows.design(task).padded()
+            curves = prediction.curves(task, design, rows.missing, self.solution.theta)
+            curves = task.batched(curves)
+        curves = self._rearranged(curves)
         if not curves.size:
             return curves, curves
         half = self._half_widths(design, None, coverage, simultaneous, cluster)
@@ -125,48 +157,62 @@ class AdditiveFit:
         *,
         coverage: float | None = 0.95,
         simultaneous: bool = False,
-        cluster: Any = None,
+        cluster: ArrayLike | None = None,
     ) -> tuple[list[np.ndarray], FloatArray, FloatArray | None]:
-        """A grid of one term's covariates, its effect there, and the half-widths of limits on that.
+        """One term's effect on a grid of its covariates.
 
         The effects of a linear term are its slopes. A term that is multiplied by a number is shown
         where that number is 1.
+
+        Args:
+            place: The number of the term, from 0.
+            coverage: That of the limits, or None for no limits.
+            simultaneous, cluster: As for `interval`.
+
+        Returns:
+            The grid, as an array of shape (points,) for each covariate; the effect, with the batch
+            shape followed by the points; and the half-widths of its limits, shaped likewise.
         """
-        grid, design, centre = prediction.grid_design(self.task, place)
-        theta = self.solution.theta * self.task.precision.cast(self.task.y_scale.unit)
-        values = prediction.times(design, theta)
+        grid, design, centre = TermGrid.of(self.task, place)
+        theta = self.solution.theta * self.task.y_unit
+        values = prediction.linear_predictors(design, theta)
         if centre is not None:
             values -= matmul(theta, centre)[:, None]
         if coverage is None:
-            return grid, self.batched(values), None
+            return grid, self.task.batched(values), None
         half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
-        return grid, self.batched(values), half[..., : values.shape[1]]
+        return grid, self.task.batched(values), half[..., : values.shape[1]]
 
-    def expected_shortfall(self, alpha: Any, new: Sequence[Any] | None = None) -> FloatArray:
-        """E[Y | Y is below its alpha-quantile], in the shape of `alpha` followed by the rows.
+    def expected_shortfall(self, alpha: ArrayLike, new: Covariates | None = None) -> np.ndarray:
+        """E[Y | Y is below its alpha-quantile], from an expectile model.
 
-        It refits the terms of an expectile model at the level whose curve has a share alpha of the
-        rows below it. That is the quantile if only the location and scale of Y change.
+        It refits the terms at the level whose curve has a share alpha of the rows below it. That
+        curve is the quantile if only the location and scale of Y change.
+
+        Args:
+            alpha: Shares in (0, 1).
+            new: As for `predict`.
+
+        Returns:
+            The shape of `alpha` followed by the rows.
+
+        References:
+            Taylor (2008), Estimating value at risk and expected shortfall using expectiles.
         """
-        return shortfall(self, alpha, new)
+        return shortfall.expected_shortfall(self.task, alpha, new)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
         model_file.write(path, self)
 
-    def stored(self) -> Snapshot:
-        return Snapshot.of(self)
+    def _rearranged(self, curves: FloatArray) -> FloatArray:
+        return rearrangement.rearrange(curves, self.task.given_tau, self.tau.shape)
 
-    def _uncrossed(self, curves: FloatArray) -> FloatArray:
-        return rearrangement.rearrange(curves, self.request.tau, self.tau.shape)
-
-    def _curves(self, design: Design, missing: FloatArray) -> FloatArray:
-        return self.batched(prediction.curves(self.request, design, missing, self.solution.theta))
-
-    def _covariance(self, cluster: Any) -> Blocks:
-        codes = None if cluster is None else cluster_codes(self.task, cluster, "cluster")
+    def _covariance(self, cluster: ArrayLike | None) -> BlockMatrix:
+        """The engine's covariance. It can take as long as the fit, so a concrete one is kept."""
+        codes = None if cluster is None else self.task.cluster_codes(cluster, "cluster")
         key = None if codes is None or is_traced(codes) else np.asarray(codes).tobytes()
-        kept = vars(self).setdefault("_covariances", {})  # It can take as long as the fit did.
+        kept = vars(self).setdefault("_covariances", {})
         if is_traced(codes) or key not in kept:
             found = self.method.covariance(constant(self.task), constant(self.solution), codes)
             if is_traced(found):
@@ -175,49 +221,29 @@ class AdditiveFit:
         return kept[key]
 
     def _half_widths(
-        self, design: Design, centre: FloatArray, coverage: Any, simultaneous: bool, cluster: Any
+        self,
+        design: Design,
+        centre: FloatArray | None,
+        coverage: float,
+        simultaneous: bool,
+        cluster: ArrayLike | None,
     ) -> FloatArray:
         cast = Precision.of([design.value], [coverage]).cast
         shared = constant((design, centre, cast(checks.coverage(coverage))))
         covariance = self._covariance(cluster)
         half = each(intervals.half_widths, shared, covariance, simultaneous=bool(simultaneous))
-        return self.batched(half * cast(self.task.y_scale.unit))
+        return self.task.batched(half * cast(self.task.y_scale.unit))
 
     def __repr__(self) -> str:
         kind = f"Additive {self.task.loss.name} fit"
         if not isinstance(self.fitted, np.ndarray | jax.Array) or is_traced(self):
             return f"<{kind}>"
         names = ", ".join(term.name for term in self.terms) or "a constant"
-        lines = [f"{kind} of {text.count(self.task.rows, 'row')} on {names}"]
-        lines.append(f"{'tau':>8} {'edf':>8} {'smoothing':>11} {'converged':>10}")
-        columns = map(np.ravel, (self.tau, self.edf.sum(-1) + 1, self.smoothing, self.converged))
-        for tau, edf, smoothing, converged in zip(*columns, strict=True):
-            lines.append(f"{tau:8.4g} {edf:8.1f} {smoothing:11.4g} {converged!s:>10}")
-        return "\n".join(lines)
-
-
-def conclude(request: Request, solution: Solution, method: Engine) -> AdditiveFit:
-    """Put a solution in the caller's units and shapes."""
-    task, sound = request.task, request.sound
-    xp, structure = namespace(task, solution), task.structure
-
-    def shaped(values: FloatArray) -> FloatArray:
-        return xp.reshape(values, request.batch + values.shape[1:])
-
-    flags = [np.zeros(task.rows, bool), *(term.missing() for term in structure.terms)]
-    missing = xp.asarray(flags).any(0)
-    fitted = prediction.curves(request, task.problem.design, missing, solution.theta)
-    lambdas = solution.lambdas if task.lambdas is None else task.lambdas
-    edf = [solution.freedom[:, part(at.free)].sum(1, keepdims=True) for at in structure.places]
-    return AdditiveFit(
-        fitted=shaped(fitted),
-        coefficients=shaped(xp.where(sound[:, None], task.coefficients(solution.theta), np.nan)),
-        lambdas=shaped(lambdas * task.lambda_unit),
-        edf=shaped(xp.concatenate([solution.freedom[:, :0], *edf], 1)),
-        converged=shaped(solution.converged & sound),
-        tau=shaped(task.tau),
-        smoothing=shaped(solution.width * task.precision.cast(task.y_scale.unit)),
-        request=request,
-        solution=solution,
-        method=method,
-    )
+        columns = {
+            "tau": np.ravel(self.tau),
+            "edf": np.ravel(self.edf.sum(-1) + 1),
+            "smoothing": np.ravel(self.smoothing),
+            "converged": np.ravel(self.converged).astype(str),
+        }
+        heading = f"{kind} of {text.count(self.task.rows, 'row')} on {names}"
+        return "\n".join([heading, *text.table(columns)])

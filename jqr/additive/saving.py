@@ -1,21 +1,20 @@
 """What a model file keeps of an additive fit. The design is rebuilt from the terms."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jqr.additive.assembly import assemble
-from jqr.additive.engine import Engine, Solution, Task
-from jqr.additive.task import Request, pose
+from jqr.additive.engine import Engine, Solution
+from jqr.additive.problem import Problem
+from jqr.additive.result import AdditiveFit
+from jqr.additive.task import Task
 from jqr.core.dispatch import FloatArray, Precision
 from jqr.core.losses import loss_named
 from jqr.core.scaling import Scale
 from jqr.io.model_file import storable
 from jqr.terms.base import Term
-
-if TYPE_CHECKING:
-    from jqr.additive.result import AdditiveFit
 
 
 @storable
@@ -44,25 +43,23 @@ class Snapshot(NamedTuple):
             weight=task.problem.weight[: task.rows],
             y_scale=task.y_scale,
             weight_unit=task.weight_unit,
-            levels=fit.request.tau,
+            levels=task.given_tau,
             tau=fit.tau,
-            sound=fit.request.sound,
+            sound=task.valid,
             solution=fit.solution,
             method=fit.method,
         )
 
     def restored(self) -> "AdditiveFit":
-        from jqr.additive.result import conclude
-
         structure, rows = assemble(self.terms, self.weight)
         for own, place in zip(rows, structure.places, strict=True):
-            _check_indices(own.index, len(place.stored))
+            _check_indices(own.index, len(place.columns))
         structure = replace(structure, transform=self.transform.reshape(structure.transform.shape))
-        problem = pose(structure, rows, self.y, self.weight, Precision.of([]))
+        problem = Problem.of(structure, rows, self.y, self.weight, Precision.of([]))
         units, members = (self.y_scale, self.weight_unit), (np.ravel(self.tau), None, None)
-        task = Task(structure, problem, *units, *members, loss_named(self.loss), len(self.y))
-        request = Request(task, self.levels, self.sound, np.shape(self.tau))
-        return conclude(request, self.solution, self.method)
+        static = loss_named(self.loss), len(self.y), np.shape(self.tau)
+        task = Task(structure, problem, *units, *members, self.sound, self.levels, *static)
+        return AdditiveFit.of(task, self.solution, self.method)
 
 
 def _check_indices(index: FloatArray | None, size: int) -> None:

@@ -1,157 +1,219 @@
-"""The caller's terms, response and options, checked and put in standard units."""
+"""What an engine is given: the caller's terms, response and options, in standard units."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jqr.additive.assembly import Structure, assemble
-from jqr.additive.engine import Task
+from jqr.additive.problem import Problem
 from jqr.core import checks, text
 from jqr.core.arguments import read_response, read_smoothing
 from jqr.core.arrays import constant
-from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_traced, namespace
 from jqr.core.losses import Loss
-from jqr.linalg.design import Problem
-from jqr.terms.base import Rows, Term
+from jqr.core.scaling import Scale
+from jqr.terms.base import Term
 from jqr.terms.variables import Labels
 
-_MOST_CHECKED = 500  # Unpenalised columns.
+type Terms = Term | Sequence[Term]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Request:
-    task: Task
-    tau: FloatArray  # As it was given.
-    sound: FloatArray  # Whether each member is in range, as a traced one need not be.
+class Task:
+    """The data, and a flat batch of fits to make to them.
+
+    Attributes:
+        structure: The terms, and where each lies among the coordinates.
+        problem: The design, penalties, response and weights.
+        y_scale: How the response was standardised.
+        weight_unit: The mean of the caller's positive weights.
+        tau: (fits,). The level of each fit.
+        lambdas: (fits, penalties), or None if they are to be chosen.
+        width: (fits,). The smoothing of a quantile loss, or None if it was not given.
+        valid: (fits,). Whether each fit's options are in range, as traced ones need not be. One
+            that is not valid is made with harmless stand-ins, and reported as NaN.
+        given_tau: The levels in the shape that the caller gave them.
+        loss: The loss to minimise.
+        rows: The number of the caller's rows, before padding.
+        batch: The shape that the options broadcast to. Its size is the number of fits.
+    """
+
+    structure: Structure
+    problem: Problem
+    y_scale: Scale
+    weight_unit: FloatArray
+    tau: FloatArray
+    lambdas: FloatArray | None
+    width: FloatArray | None
+    valid: BoolArray
+    given_tau: FloatArray
+    loss: Loss = jax.tree.static()
+    rows: int = jax.tree.static()
     batch: tuple[int, ...] = jax.tree.static()
 
+    @property
+    def precision(self) -> Precision:
+        return Precision(namespace(self.problem), self.problem.y.dtype)
 
-def pose(
-    structure: Structure,
-    rows: Sequence[Rows],
-    y: FloatArray,
-    weight: FloatArray,
-    precision: Precision,
-) -> Problem:
-    def cast(values: FloatArray) -> FloatArray:
-        return precision.cast(values) if values.dtype.kind == "f" else values
+    @property
+    def y_unit(self) -> FloatArray:
+        """One standard unit of y, in the caller's units."""
+        return self.precision.cast(self.y_scale.unit)
 
-    design = structure.design(rows, precision, len(y)).padded()
-    spare = 0, design.dense.shape[1] - len(y)
-    y, weight = (precision.xp.pad(precision.cast(values), spare) for values in (y, weight))
-    return Problem(design, jax.tree.map(cast, structure.penalty), y, weight)
+    @property
+    def lambda_unit(self) -> FloatArray:
+        """One standard unit of a lambda, in the caller's units."""
+        return self.precision.cast(self.weight_unit / self.y_scale.unit ** (2 - self.loss.power))
+
+    def batched(self, values: FloatArray) -> FloatArray:
+        """Reshape the first axis, which runs over the fits, to the batch shape."""
+        return values.reshape(self.batch + values.shape[1:])
+
+    def response(self) -> tuple[np.ndarray, np.ndarray]:
+        """y in the caller's units, and the relative weights, which are 0 for dropped rows."""
+        y, weight = self.problem.y[: self.rows], self.problem.weight[: self.rows]
+        return np.asarray(self.y_scale.undo(np.asarray(y))), np.asarray(weight)
+
+    def coefficients_by_term(self, theta: FloatArray) -> list[FloatArray]:
+        """The intercept, then each term's coefficients, in the caller's units."""
+        intercept, *others = self.structure.coefficients_by_term(theta * self.y_unit)
+        return [intercept + self.precision.cast(self.y_scale.shift), *others]
+
+    def coefficients(self, theta: FloatArray) -> FloatArray:
+        """All those coefficients, joined on the last axis."""
+        return namespace(self, theta).concatenate(self.coefficients_by_term(theta), -1)
+
+    def with_batch(
+        self, tau: FloatArray, lambdas: ArrayLike | None = None, smoothing: ArrayLike | None = None
+    ) -> "Task":
+        """The same data with another batch of fits, from options in the caller's units."""
+        xp, cast = self.precision.xp, self.precision.cast
+        penalties, given_tau = len(self.problem.penalty.diagonals), cast(tau)
+        given_lambdas = _read_lambdas(lambdas, penalties, self.precision)
+        given_width = read_smoothing(self.loss, smoothing)
+        batch = _batch_shape(given_tau, given_lambdas, given_width)
+        tau = xp.broadcast_to(given_tau, batch).ravel()
+        valid = (tau > 0) & (tau < 1) & self.valid.any()
+        standard = width = None
+        if given_lambdas is not None:
+            standard = xp.broadcast_to(given_lambdas / self.lambda_unit, (*batch, penalties))
+            standard = standard.reshape(len(tau), penalties)
+            valid &= ((standard >= 0) & (standard < np.inf)).all(1)
+        if given_width is not None and not is_traced(given_width) and not np.any(given_width):
+            width = np.zeros(len(tau), self.precision.dtype)  # It stays known under tracing.
+        elif given_width is not None:
+            width = xp.broadcast_to(cast(given_width) / self.y_unit, batch).ravel()
+            valid &= (width >= 0) & (width < np.inf)
+            width = xp.where(valid, width, 1)
+        return replace(
+            self,
+            tau=xp.where(valid, tau, 0.5),
+            lambdas=None if standard is None else xp.where(valid[:, None], standard, 1),
+            width=width,
+            valid=valid,
+            given_tau=given_tau,
+            batch=batch,
+        )
+
+    def cluster_codes(self, cluster: ArrayLike, name: str) -> IntArray:
+        """The rows' clusters numbered from 0, and padded as the rows are."""
+        traced = isinstance(cluster, jax.Array) and is_traced(cluster)
+        codes = jax.numpy.asarray(cluster) if traced else Labels.read(name, cluster).codes
+        weight = self.problem.weight
+        if codes.shape != (self.rows,):
+            raise ValueError(f"{name} must have a label for each of the fit's {self.rows:,} rows.")
+        if not is_traced(codes, weight):
+            used = codes[np.asarray(weight)[: self.rows] > 0]
+            if (used < 0).any() or (used == used[0]).all():
+                raise ValueError(
+                    f"{name} must label every row of the fit, with at least two labels."
+                )
+            codes = np.searchsorted(np.unique(used), codes).astype(np.int32)
+        return namespace(codes).pad(codes, (0, len(weight) - self.rows))
 
 
-def _read_terms(terms: Any) -> tuple[Term, ...]:
+def _read_terms(terms: Terms) -> tuple[Term, ...]:
     terms = (terms,) if isinstance(terms, Term) else terms
     if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
         raise ValueError("terms must be a list from jqr.terms, such as [jqr.terms.pspline(x)].")
     return tuple(terms)
 
 
+def _read_lambdas(
+    lambdas: ArrayLike | None, penalties: int, precision: Precision
+) -> FloatArray | None:
+    """The lambdas, if there are none left to choose."""
+    if lambdas is None and penalties:
+        return None
+    lambdas = precision.cast(checks.non_negative("lambdas", () if lambdas is None else lambdas))
+    if lambdas.shape[-1:] not in ((), (penalties,)):
+        raise ValueError(
+            f"The last axis of lambdas must have a value for each of the model's {penalties} "
+            f"penalties, in the order of the terms, but its shape is {lambdas.shape}."
+        )
+    return lambdas
+
+
+def _batch_shape(
+    tau: FloatArray, lambdas: FloatArray | None, smoothing: FloatArray | None
+) -> tuple[int, ...]:
+    batch = checks.common_shape(
+        tau=tau,
+        lambdas=np.zeros(() if lambdas is None else lambdas.shape[:-1]),
+        smoothing=np.zeros(()) if smoothing is None else smoothing,
+    )
+    if not math.prod(batch):
+        raise ValueError("tau must hold at least one level.")
+    return batch
+
+
 def read_task(
-    loss: Loss, terms: Any, y: Any, tau: Any, lambdas: Any, smoothing: Any, weights: Any
-) -> Request:
+    loss: Loss,
+    terms: Terms,
+    y: ArrayLike,
+    tau: ArrayLike,
+    lambdas: ArrayLike | None = None,
+    smoothing: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Task:
+    """Check and standardise the arguments of `additive_quantile`, and assemble the model."""
     terms, tau = _read_terms(terms), checks.levels(tau)
     precision = Precision.of([y, *jax.tree.leaves(terms)], [weights, tau, lambdas, smoothing])
-    missing = dict(
-        zip(
-            text.unique_names(term.name for term in terms),
-            (term.missing() for term in terms),
-            strict=True,
-        )
-    )
+    names = text.unique_names(term.name for term in terms)
+    missing = {name: term.missing() for name, term in zip(names, terms, strict=True)}
     y, y_scale, weight, used = read_response(y, weights, missing, precision)
-    cast, own = precision.cast, namespace(used, weight)
+    xp, has_rows = namespace(used, weight), used.any()
     # A constant unit keeps weights meaning counts at given lambdas, also under `grad`.
-    weight_unit = constant(own.where(used.any(), weight.sum() / own.maximum(used.sum(), 1), 1))
+    weight_unit = constant(xp.where(has_rows, weight.sum() / xp.maximum(used.sum(), 1), 1))
     weight = weight / weight_unit
-    structure, rows = assemble(terms, own.where(used.any(), weight, 1))
+    structure, rows = assemble(terms, xp.where(has_rows, weight, 1))
+    task = Task(
+        structure=structure,
+        problem=Problem.of(structure, rows, y, weight, precision),
+        y_scale=y_scale,
+        weight_unit=weight_unit,
+        tau=tau,
+        lambdas=None,
+        width=None,
+        valid=xp.asarray(has_rows),
+        given_tau=tau,
+        loss=loss,
+        rows=len(y),
+        batch=(),
+    )
+    return task.with_batch(tau, lambdas, smoothing)
 
-    problem = pose(structure, rows, y, weight, precision)
-    task = Task(structure, problem, y_scale, weight_unit, cast(tau), None, None, loss, len(y))
-    return _with_members(task, lambdas, smoothing, used.any())
 
-
-def one_level(loss: Loss, terms: Any, y: Any, tau: Any, weights: Any) -> Task:
-    """The task of an engine's `init` and `step`."""
-    task = read_task(loss, terms, y, tau, None, None, weights).task
+def read_single_task(
+    loss: Loss, terms: Terms, y: ArrayLike, tau: ArrayLike, weights: ArrayLike | None
+) -> Task:
+    """A task of one level, for an engine's `init` and `step`."""
+    task = read_task(loss, terms, y, tau, weights=weights)
     if len(task.tau) > 1:
         raise ValueError("init and step are for one level; use jax.vmap for several.")
     return task
-
-
-def _with_members(task: Task, lambdas: Any, smoothing: Any, some: FloatArray) -> Request:
-    xp, cast, count = task.precision.xp, task.precision.cast, len(task.problem.penalty.diagonals)
-    given = {"tau": task.tau}
-    if lambdas is not None or not count:
-        lambdas = cast(checks.non_negative("lambdas", () if lambdas is None else lambdas))
-        if lambdas.shape[-1:] not in ((), (count,)):
-            raise ValueError(
-                f"The last axis of lambdas must have a value for each of the model's {count} "
-                f"penalties, in the order of the terms, but its shape is {lambdas.shape}."
-            )
-        given["lambdas"] = xp.zeros(lambdas.shape[:-1])
-    if smoothing is not None:
-        given["smoothing"] = smoothing = read_smoothing(task.loss, smoothing)
-    batch = checks.common_shape(**given)
-    if not math.prod(batch):
-        raise ValueError("tau must hold at least one level.")
-    tau = xp.broadcast_to(task.tau, batch).ravel()
-    sound, width = (tau > 0) & (tau < 1) & some, None
-    if lambdas is not None:
-        lambdas = xp.broadcast_to(lambdas / task.lambda_unit, (*batch, count))
-        lambdas = lambdas.reshape(len(tau), count)
-        sound &= ((lambdas >= 0) & (lambdas < np.inf)).all(1)
-    if smoothing is not None and not is_traced(smoothing) and not np.any(smoothing):
-        width = np.zeros(len(tau), task.precision.dtype)  # Known to be exact, whatever is traced.
-    elif smoothing is not None:
-        width = xp.broadcast_to(cast(smoothing) / cast(task.y_scale.unit), batch).ravel()
-        sound &= (width >= 0) & (width < np.inf)
-        width = xp.where(sound, width, 1)
-    lambdas = None if lambdas is None else xp.where(sound[:, None], lambdas, 1)
-    members = replace(task, tau=xp.where(sound, tau, 0.5), lambdas=lambdas, width=width)
-    return Request(members, task.tau, sound, batch)
-
-
-def cluster_codes(task: Task, cluster: Any, name: str) -> FloatArray:
-    """The clusters of the rows, numbered from 0, and padded as they are."""
-    codes = cluster if is_traced(cluster) else Labels.read(name, cluster).codes
-    weight = task.problem.weight
-    if codes.shape != (task.rows,):
-        raise ValueError(f"{name} must have a label for each of the fit's {task.rows:,} rows.")
-    if not is_traced(codes, weight):
-        used = codes[np.asarray(weight)[: task.rows] > 0]
-        if (used < 0).any() or (used == used[0]).all():
-            raise ValueError(f"{name} must label every row of the fit, with at least two labels.")
-        codes = np.searchsorted(np.unique(used), codes).astype(np.int32)
-    return namespace(codes).pad(codes, (0, len(weight) - task.rows))
-
-
-def check_aliasing(task: Task, dropped: FloatArray) -> None:
-    """Refuse a fit that dropped a column which the others only nearly span.
-
-    The normal equations lose half the digits, so this looks at a sample of the rows themselves.
-    """
-    free, dropped = np.array(task.structure.free), np.asarray(dropped)
-    if not dropped.any() or len(free) > _MOST_CHECKED:
-        return
-    design, _, _, weight = jax.tree.map(np.asarray, task.problem)
-    used = np.flatnonzero(weight > 0)
-    design, places = design.rows(used[:: 1 + len(used) // 5000]), np.arange(len(dropped))
-    columns = np.stack([design.times(1.0 * (places == at)) for at in free], 1)
-    columns /= np.linalg.norm(columns, axis=0) + 1e-300
-    kept, lost = columns[:, ~dropped[free]], columns[:, dropped[free]]
-    left = np.linalg.norm(lost - kept @ np.linalg.lstsq(kept, lost)[0], axis=0)
-    for at in free[dropped[free]][left > np.finfo(weight.dtype).eps ** 0.6]:
-        pairs = zip(task.structure.terms, task.structure.places, strict=True)
-        name = next(term.name for term, place in pairs if int(at) in place.free)
-        raise ValueError(
-            f"{name} is too nearly a combination of other terms to be fitted. Drop it, or measure "
-            "its covariate from the middle of its range, as in I((year - 2000)^3)."
-        )

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from jqr.additive.boosting.path import Path
+from jqr.additive.engines import ENGINES
 from jqr.additive.gibbs.draws import Draws
 from jqr.additive.result import AdditiveFit
 from jqr.core import checks
@@ -92,18 +93,18 @@ class Model:
     @cached_property
     def draws(self) -> Draws:
         """The posterior draws of a model fitted by `Gibbs`."""
-        return self._details(Draws, "Gibbs")
+        return self._details("draws")
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Path[AdditiveFit]:
         """The risks, choices, importances and stability of a model fitted by `Boosting`."""
-        return self._details(Path, "Boosting")
+        return self._details("path")
 
-    def _details(self, kind: type, method: str) -> Any:
-        details = self.fit.details
-        if not isinstance(details, kind):
+    def _details(self, name: str) -> Any:
+        if self.fit.method.details_name != name:
+            method = next(one.__name__ for one in ENGINES.values() if one.details_name == name)
             raise AttributeError(f"Only a model fitted with method=jqr.{method}() has that.")
-        return details
+        return self.fit.details
 
     def at_step(self, step: int) -> Self:
         """A boosted model as it stood after this many steps."""

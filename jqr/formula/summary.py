@@ -102,8 +102,8 @@ def _terms_table(
 
 def summary(heading: str, fit: AdditiveFit, cluster: np.ndarray | None) -> Summary:
     """The heading, and for each level a table of parametric estimates and a table of terms."""
-    details, estimates = fit.details, _parametric_estimates(fit, cluster)
-    notes = details.notes() if hasattr(details, "notes") else {}
+    estimates = _parametric_estimates(fit, cluster)
+    notes = fit.method.summary_columns(fit.task, fit.solution)
     lines = [heading]
     for level in np.ndindex(fit.tau.shape):
         lines += ["", *_estimates_table(float(fit.tau[level]), estimates, level)]

@@ -1,115 +1,149 @@
-"""The Cholesky factor of a field's part of the normal equations, in time that follows its edges.
+"""The banded Cholesky factor of a Markov random field's part of the normal equations.
 
-In a good order a region's neighbours are all near it. Cut into blocks as long as that distance,
-the matrix is block tridiagonal, and its factor is a chain of small dense ones.
+In the reverse Cuthill-McKee order, a region's neighbours are all near it. Cut into blocks as long
+as the bandwidth, the matrix is block tridiagonal and its factor block bidiagonal, so the cost is
+linear in the number of blocks. See Rue and Held (2005), Gaussian Markov Random Fields, chapter 2.
 """
+
+__lazy_modules__ = ["scipy.sparse", "scipy.sparse.csgraph"]
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from jqr.core.arrays import matmul
-from jqr.linalg.blocks import flat
-from jqr.linalg.design import Band, Penalty
+from jqr.core.dispatch import FloatArray
+from jqr.linalg.blocks import stack_rows
+from jqr.linalg.penalty import BandedPenalty, Penalty
 from jqr.linalg.triangular import cholesky, invert_lower
 from jqr.terms.base import Links
 
 # With fewer regions or blocks than these, one dense factor is about as quick.
 _LEAST_REGIONS, _LEAST_BLOCKS = 256, 4
+_LEAST_BLOCK_SIZE = 16  # With smaller blocks, the loop over them would cost more than their work.
 
 
-def band_of(links: Links, regions: int, owner: int) -> Band | None:
-    """Order the regions by Cuthill and McKee's search. None if that leaves no narrow band."""
-    from scipy import sparse
+def banded_penalty(links: Links, regions: int, owner: int) -> BandedPenalty | None:
+    """The off-diagonal `links` of penalty number `owner` in banded form.
 
+    Returns None if the map is small, or if no narrow band is found.
+    """
     if regions < _LEAST_REGIONS:
         return None
-    graph = sparse.csr_array((links.value, (links.row, links.column)), (regions, regions))
-    order = sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)
-    place = np.argsort(order).astype(np.int32)
-    size = max(abs(place[links.row] - place[links.column]).max(initial=0), 16)
+    graph = csr_array((links.value, (links.row, links.column)), (regions, regions))
+    order = reverse_cuthill_mckee(graph, symmetric_mode=True)
+    position = np.argsort(order).astype(np.int32)
+    size = max(abs(position[links.row] - position[links.column]).max(initial=0), _LEAST_BLOCK_SIZE)
     if _LEAST_BLOCKS * size > regions:
         return None
     order = np.pad(order, (0, -regions % size), constant_values=regions).reshape(-1, size)
-    block, row = np.divmod(place[links.row], size)
-    other, column = np.divmod(place[links.column], size)
+    row_block, row = np.divmod(position[links.row], size)
+    column_block, column = np.divmod(position[links.column], size)
     entries = np.zeros((3, len(order), size, size))
-    entries[block - other, block, row, column] = links.value
-    return Band(order, place, entries[0], entries[1], np.int32(owner))
+    entries[row_block - column_block, row_block, row, column] = links.value
+    within, below, _ = entries
+    return BandedPenalty(order, position, within, below, np.array(owner, np.int32))
 
 
-class Chain(NamedTuple):
-    """A factor L of L L', whose own side runs over the band's places.
+class BandedCholesky(NamedTuple):
+    """A factor L of L L' = B + U U', where B is banded and U U' penalises the map's means.
 
-    With the inverses W of its diagonal blocks, L^-1 = (I + N)^-1 W, where N holds `carry` below its
-    diagonal. The penalty on the means of a map's parts adds V V' to the identity after that.
+    With the Cholesky factor C of B, L = C (I + V V')^(1/2) for V = C^-1 U. The rows of L follow the
+    regions, and its columns the positions in the band, padding included.
+
+    Attributes:
+        band: The permutation.
+        inverse_blocks: (blocks, size, size). The inverses W of the diagonal blocks of C.
+        subdiagonal: (blocks, size, size). The blocks of N in C^-1 = (I + N)^-1 W.
+        low_rank: (positions, components). V, whose columns are orthogonal, since no two connected
+            components share a region.
     """
 
-    band: Band
-    whiten: Array
-    carry: Array
-    means: Array  # V. No two parts share a region, so its columns are orthogonal.
+    band: BandedPenalty
+    inverse_blocks: Array
+    subdiagonal: Array
+    low_rank: Array
 
     @staticmethod
-    def of(diagonal: Array, penalty: Penalty, lambdas: Array) -> "Chain":
-        """Of the matrix with this diagonal, and the field's links and means times its lambda."""
+    def of(diagonal: Array, penalty: Penalty, lambdas: Array) -> "BandedCholesky":
+        """Factorise diag(`diagonal`) plus lambda times the rest of the field's penalty."""
         band = penalty.band
         assert band is not None
         strength = lambdas[band.owner]
 
-        def link(last: Array, own: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-            diagonal, within, before = own
-            below = matmul(strength * before, last.T)
-            left = jnp.diag(diagonal) + strength * within - matmul(below, below.T)
-            whiten = invert_lower(cholesky(left))
-            return whiten, (whiten, matmul(whiten, below))
+        def eliminate(
+            previous: Array, row: tuple[FloatArray, ...]
+        ) -> tuple[Array, tuple[Array, Array]]:
+            diagonal, within, below = row
+            below = matmul(strength * below, previous.T)
+            schur = jnp.diag(diagonal) + strength * within - matmul(below, below.T)
+            inverse = invert_lower(cholesky(schur))
+            return inverse, (inverse, matmul(inverse, below))
 
-        blocks = diagonal.at[band.order].get(mode="fill", fill_value=1), band.within, band.before
-        whiten, carry = lax.scan(link, jnp.zeros_like(band.within[0]), blocks)[1]
-        chain = Chain(band, whiten, carry, jnp.zeros((band.order.size, 0), diagonal.dtype))
-        means = penalty.means.weights[:, -len(diagonal) :].T
-        return chain._replace(means=jnp.sqrt(strength) * chain._down(means))
+        rows = diagonal.at[band.order].get(mode="fill", fill_value=1), band.within, band.below
+        _, (inverses, subdiagonal) = lax.scan(eliminate, jnp.zeros_like(band.within[0]), rows)
+        no_means = jnp.zeros((band.order.size, 0), diagonal.dtype)
+        factor = BandedCholesky(band, inverses, subdiagonal, no_means)
+        means = jnp.asarray(penalty.means.weights[:, -len(diagonal) :].T)
+        return factor._replace(low_rank=jnp.sqrt(strength) * factor._forward_banded(means))
 
-    def _down(self, columns: Array) -> Array:
-        def step(last: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-            found = own[0] - matmul(own[1], last)
-            return found, found
+    def _forward_banded(self, columns: Array) -> Array:
+        """C^-1 columns."""
 
-        blocks = matmul(self.whiten, columns.at[self.band.order].get(mode="fill", fill_value=0))
-        return flat(lax.scan(step, jnp.zeros_like(blocks[0]), (blocks, self.carry))[1])
+        def substitute(previous: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            target, subdiagonal = row
+            solved = target - matmul(subdiagonal, previous)
+            return solved, solved
 
-    def _up(self, columns: Array) -> Array:
-        def step(passed: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-            found = own[0] - passed
-            return matmul(own[1].T, found), found
+        permuted = columns.at[self.band.order].get(mode="fill", fill_value=0)
+        targets = matmul(self.inverse_blocks, permuted)
+        _, solved = lax.scan(substitute, jnp.zeros_like(targets[0]), (targets, self.subdiagonal))
+        return stack_rows(solved)
 
-        blocks = columns.reshape(*self.band.order.shape, columns.shape[1])
-        blocks = lax.scan(step, jnp.zeros_like(blocks[0]), (blocks, self.carry), reverse=True)[1]
-        return flat(matmul(self.whiten.mT, blocks))[self.band.place]
+    def _backward_banded(self, columns: Array) -> Array:
+        """C'^-1 columns."""
 
-    def _shrunk(self, columns: Array) -> Array:
+        def substitute(known: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            target, subdiagonal = row
+            solved = target - known
+            return matmul(subdiagonal.T, solved), solved
+
+        targets = columns.reshape(*self.band.order.shape, columns.shape[1])
+        rows = targets, self.subdiagonal
+        _, solved = lax.scan(substitute, jnp.zeros_like(targets[0]), rows, reverse=True)
+        return stack_rows(matmul(self.inverse_blocks.mT, solved))[self.band.position]
+
+    def _solve_low_rank(self, columns: Array) -> Array:
         """(I + V V')^(-1/2) columns."""
-        root = jnp.sqrt(1 + (self.means**2).sum(0))[:, None]
-        return columns - matmul(self.means, matmul(self.means.T, columns) / (root * (1 + root)))
+        root = jnp.sqrt(1 + (self.low_rank**2).sum(0))[:, None]
+        along = matmul(self.low_rank.T, columns) / (root * (1 + root))
+        return columns - matmul(self.low_rank, along)
 
     def forward(self, columns: Array) -> Array:
         """L^-1 columns."""
-        return self._shrunk(self._down(columns))
+        return self._solve_low_rank(self._forward_banded(columns))
 
     def backward(self, columns: Array) -> Array:
         """L'^-1 columns."""
-        return self._up(self._shrunk(columns))
+        return self._backward_banded(self._solve_low_rank(columns))
 
     def inverse(self) -> Array:
-        """The diagonal of (L L')^-1, as blocks of one, by Takahashi's recurrence."""
+        """The diagonal of (L L')^-1, of shape (regions, 1, 1).
 
-        def step(passed: Array, carry: Array) -> tuple[Array, Array]:
-            own = passed + jnp.eye(len(carry), dtype=carry.dtype)
-            return matmul(carry.T, matmul(own, carry)), own
+        That of B^-1 comes from Takahashi's recurrence, and Woodbury's identity corrects it for U.
+        """
 
-        inner = lax.scan(step, jnp.zeros_like(self.carry[0]), self.carry, reverse=True)[1]
-        diagonal = (self.whiten * matmul(inner, self.whiten)).sum(1).ravel()[self.band.place]
-        held = self._up(self.means) ** 2 / (1 + (self.means**2).sum(0, keepdims=True))
-        return (diagonal - held.sum(1))[:, None, None]
+        def recur(later: Array, subdiagonal: Array) -> tuple[Array, Array]:
+            block = later + jnp.eye(len(subdiagonal), dtype=subdiagonal.dtype)
+            return matmul(subdiagonal.T, matmul(block, subdiagonal)), block
+
+        zero = jnp.zeros_like(self.subdiagonal[0])
+        _, inner = lax.scan(recur, zero, self.subdiagonal, reverse=True)
+        diagonal = (self.inverse_blocks * matmul(inner, self.inverse_blocks)).sum(1).ravel()
+        norms = 1 + (self.low_rank**2).sum(0, keepdims=True)
+        correction = self._backward_banded(self.low_rank) ** 2 / norms
+        return (diagonal[self.band.position] - correction.sum(1))[:, None, None]

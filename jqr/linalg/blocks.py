@@ -1,4 +1,4 @@
-"""The matrix of the normal equations, Z'WZ + 2S, held in blocks."""
+"""Symmetric matrices over a model's coordinates, such as the Hessian Z'WZ + 2S, held in blocks."""
 
 from typing import NamedTuple
 
@@ -7,85 +7,98 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr.core.arrays import matmul
-from jqr.linalg.design import Penalty, Shape
+from jqr.core.dispatch import FloatArray
+from jqr.linalg.design import DesignShape
+from jqr.linalg.penalty import Penalty
 
-HELD = 1e30  # The curvature that holds a coordinate still.
+ALIASED_CURVATURE = 1e30  # Added to the diagonal, it keeps a coordinate at 0. It fits in float32.
+_RIDGE_POWER = 0.8  # The relative ridge is eps to this power: just above the rounding of the sums.
 
 
-class Blocks(NamedTuple):
-    """A symmetric matrix over the coordinates, without the entries between different groups."""
+class BlockMatrix(NamedTuple):
+    """A symmetric block-arrowhead matrix. Entries between different groups are not stored.
+
+    Attributes:
+        core: (core, core).
+        cross: (groups, per_group, core). The entries between each group and the core.
+        groups: (groups, per_group, per_group). The entries within each group.
+    """
 
     core: Array
-    cross: Array  # (groups, grouped, core)
-    groups: Array  # (groups, grouped, grouped)
+    cross: Array
+    groups: Array
 
     @staticmethod
-    def zeros(shape: Shape, like: Array) -> "Blocks":
-        _, grouped, core, groups = shape
-        shapes = (core, core), (groups, grouped, core), (groups, grouped, grouped)
-        return Blocks(*(jnp.zeros(shape, like.dtype) for shape in shapes))
+    def zeros(shape: DesignShape, like: FloatArray) -> "BlockMatrix":
+        """The zero matrix, with the dtype of `like`."""
+        core, groups, size = shape.core, shape.groups, shape.per_group
+        shapes = (core, core), (groups, size, core), (groups, size, size)
+        return BlockMatrix(*(jnp.zeros(shape, like.dtype) for shape in shapes))
 
     @staticmethod
-    def outer(shape: Shape, columns: Array) -> "Blocks":
-        """The sum of the outer products of the columns."""
-        head, tail = jnp.split(columns, [shape.core])
-        tail = tail.reshape(shape.groups, shape.grouped, columns.shape[1])
-        return Blocks(matmul(head, head.T), matmul(tail, head.T[None]), matmul(tail, tail.mT))
+    def outer(shape: DesignShape, columns: Array) -> "BlockMatrix":
+        """C C', for `columns` C of shape (coordinates, any number)."""
+        core, grouped = jnp.split(columns, [shape.core])
+        grouped = grouped.reshape(shape.groups, shape.per_group, columns.shape[1])
+        return BlockMatrix(
+            matmul(core, core.T), matmul(grouped, core.T[None]), matmul(grouped, grouped.mT)
+        )
 
     def _split(self, theta: Array) -> tuple[Array, Array]:
         return theta[: len(self.core)], theta[len(self.core) :].reshape(self.cross.shape[:2])
 
-    def plus(self, other: "Blocks") -> "Blocks":
+    def plus(self, other: "BlockMatrix") -> "BlockMatrix":
         return jax.tree.map(jnp.add, self, other)
 
     def diagonal(self) -> Array:
         return jnp.concatenate([self.core.diagonal(), self.groups.diagonal(0, 1, 2).ravel()])
 
-    def with_diagonal(self, added: Array) -> "Blocks":
-        head, tail = self._split(added)
-        groups = jnp.eye(tail.shape[1], dtype=added.dtype)[None] * tail[..., None]
-        return Blocks(self.core + jnp.diag(head), self.cross, self.groups + groups)
+    def plus_diagonal(self, added: Array) -> "BlockMatrix":
+        core, grouped = self._split(added)
+        groups = jnp.eye(grouped.shape[1], dtype=added.dtype)[None] * grouped[..., None]
+        return BlockMatrix(self.core + jnp.diag(core), self.cross, self.groups + groups)
 
-    def penalised(self, penalty: Penalty, lambdas: Array) -> "Blocks":
-        """The matrix plus sum lambda_j K_j, as far as these blocks reach."""
-        total = self.with_diagonal(matmul(lambdas, penalty.diagonals))
-        row, column, value, owner = penalty.links
+    def plus_penalty(self, penalty: Penalty, lambdas: Array) -> "BlockMatrix":
+        """The matrix plus sum_j lambda_j K_j. Outside the core, only the diagonal is added."""
+        total = self.plus_diagonal(matmul(lambdas, penalty.diagonals))
+        row, column, value, owner = penalty.off_diagonal
         core = total.core.at[row, column].add(lambdas[owner] * value, mode="drop")
         means = penalty.means.weights[:, : len(core)]
-        pulled = lambdas[penalty.means.owner][:, None] * means
-        return total._replace(core=core + matmul(means.T, pulled))
+        scaled = lambdas[penalty.means.owner][:, None] * means
+        return total._replace(core=core + matmul(means.T, scaled))
 
-    def inner(self, other: "Blocks") -> Array:
-        """The trace of the product."""
+    def inner(self, other: "BlockMatrix") -> Array:
+        """The trace of the product of the two matrices."""
         core, cross, groups = ((a * b).sum() for a, b in zip(self, other, strict=True))
         return core + 2 * cross + groups
 
     def times(self, theta: Array) -> Array:
-        head, tail = self._split(theta)
-        first = matmul(self.core, head) + matmul(tail.ravel(), flat(self.cross))
-        second = matmul(self.cross, head) + (self.groups * tail[:, None]).sum(2)
+        """The product with one vector."""
+        core, grouped = self._split(theta)
+        first = matmul(self.core, core) + matmul(grouped.ravel(), stack_rows(self.cross))
+        second = matmul(self.cross, core) + (self.groups * grouped[:, None]).sum(2)
         return jnp.concatenate([first, second.ravel()])
 
 
-def flat(blocks: Array) -> Array:
-    """The blocks of rows, one under another."""
+def stack_rows(blocks: Array) -> Array:
+    """Blocks of shape (count, rows, columns), one under another."""
     return lax.collapse(blocks, 0, 2)
 
 
-def hessian(gram: Blocks, penalty: Penalty, lambdas: Array, dropped: Array) -> Blocks:
-    """`gram` + 2S, with the `dropped` coordinates held still.
+def hessian(gram: BlockMatrix, penalty: Penalty, lambdas: Array, aliased: Array) -> BlockMatrix:
+    """H = `gram` + 2S, with so much curvature in the `aliased` coordinates that they stay at 0.
 
-    A ridge just above rounding keeps it positive definite. Every solver takes steps with it toward
+    A ridge just above rounding keeps H positive definite. Every solver uses H only for steps toward
     the root of exact equations, so the ridge changes no solution.
     """
-    total = gram.penalised(penalty, 2 * lambdas)
+    total = gram.plus_penalty(penalty, 2 * lambdas)
     diagonal = lax.stop_gradient(total.diagonal())
-    ridge = jnp.where(diagonal > 0, jnp.finfo(diagonal.dtype).eps ** 0.8 * diagonal, 1)
-    return total.with_diagonal(jnp.where(dropped, HELD, ridge))
+    ridge = jnp.where(diagonal > 0, jnp.finfo(diagonal.dtype).eps ** _RIDGE_POWER * diagonal, 1)
+    return total.plus_diagonal(jnp.where(aliased, ALIASED_CURVATURE, ridge))
 
 
-def freedom(inverse: Blocks, gram: Blocks) -> Array:
-    """Each coordinate's degrees of freedom: the diagonal of `inverse` times `gram`."""
+def edf_by_coordinate(inverse: BlockMatrix, gram: BlockMatrix) -> Array:
+    """The effective degrees of freedom diag(H^-1 Z'WZ), from the `inverse` of H and `gram`."""
     core, cross, groups = (a * b for a, b in zip(inverse, gram, strict=True))
     grouped = cross.sum(2) + groups.sum(2)
     return jnp.concatenate([core.sum(1) + cross.sum((0, 1)), grouped.ravel()])

@@ -1,12 +1,18 @@
-"""The design matrix of a whole model, held in the form that its terms have, and its penalties.
+"""The design matrix Z of a whole model, stored as a few entries for each row.
 
-Coefficients come in three runs. The narrow terms are fitted in transformed coordinates. Wide terms
-have a column for each label. Last come the grouped ones: the random effects of the one grouping
-with most clusters, whose part of the normal equations is block diagonal.
+A model is fitted in *coordinates* theta, which come in three consecutive parts:
+
+1. The *narrow* terms, such as slopes and splines. A transform maps their coordinates to their
+   coefficients, and applies their constraints.
+2. The *wide* terms, which have a column for each label and no transform.
+3. The *grouped* terms: the random effects of the grouping with most clusters. Their part of the
+   normal equations is block diagonal, with one block for each group.
+
+The first two parts are the *core*, whose part of the normal equations is treated as dense.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,72 +20,98 @@ import numpy as np
 from jax import Array, lax
 
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray, namespace
+from jqr.core.dispatch import FloatArray, IntArray, namespace
 
-# Checking the indices of a design would take as long as using them.
+# Options for `.at[]`. Checking the indices of a design would take as long as using them.
 IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _IF_IN_RANGE: dict[str, Any] = IN_RANGE | {"mode": "drop"}
-_LARGE_MAP = 768  # Regions from which a chain repays its compilation within a few fits.
+
+_LEAST_PADDING_STEP = 512  # Fewer rows than this take no less time, so they share a compilation.
+_MOST_COARSELY_PADDED = 8192  # Past this many rows, padding by up to double would cost too much.
+_CACHE_OFFSET = 24  # Extra rows, so that the columns do not compete for one line of a CPU's cache.
 
 
-class Shape(NamedTuple):
-    entries: int  # Indexed entries in a row, without
-    grouped: int  # those of the grouped terms.
-    core: int  # Coordinates that are not grouped.
+class DesignShape(NamedTuple):
+    """The sizes that fix the structure of a design and of its normal equations.
+
+    Attributes:
+        core_entries: The indexed entries in a row that belong to the core.
+        per_group: The coordinates of each group. A row has one further entry for each of them.
+        core: The number of core coordinates.
+        groups: The number of groups.
+    """
+
+    core_entries: int
+    per_group: int
+    core: int
     groups: int
 
     @property
     def size(self) -> int:
-        return self.core + self.grouped * self.groups
+        """The number of coordinates."""
+        return self.core + self.per_group * self.groups
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Design:
-    """Z, with rows on the last axis. `dense` columns come first, then `value` at `index`."""
+    """Z, of shape (rows, coordinates), as stored columns and a transform of the narrow ones.
+
+    Attributes:
+        dense: (dense columns, rows). These are the first stored columns, the intercept's first.
+        index: (entries, rows). The stored column of each of a row's other entries.
+        value: (entries, rows). The values of those entries.
+        transform: (narrow stored columns, narrow coordinates).
+        shape: How the coordinates divide into the core and the groups.
+    """
 
     dense: FloatArray
-    index: FloatArray
+    index: IntArray
     value: FloatArray
-    transform: FloatArray  # From the narrow coordinates to the narrow coefficients.
-    shape: Shape = jax.tree.static()
+    transform: FloatArray
+    shape: DesignShape = jax.tree.static()
 
     @property
     def columns(self) -> int:
-        """How many are stored."""
+        """The number of stored columns."""
         return len(self.transform) + self.shape.size - self.transform.shape[1]
 
+    @overload
+    def times(self, theta: Array) -> Array: ...
+    @overload
+    def times(self, theta: np.ndarray) -> FloatArray: ...
     def times(self, theta: FloatArray) -> FloatArray:
-        """Z theta, for one vector."""
+        """Z theta, of shape (rows,), for one vector theta."""
         coefficients = stored_coefficients(self.transform, theta)
         total = matmul(coefficients[: len(self.dense)], self.dense)
         if namespace(self, theta) is np:
             return total + np.einsum("ij,ij->j", self.value, coefficients[self.index])
 
-        def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + entry[1] * coefficients.at[entry[0]].get(**IN_RANGE), None
+        def add(total: Array, entry: tuple[IntArray, FloatArray]) -> tuple[Array, None]:
+            index, value = entry
+            return total + value * jnp.asarray(coefficients).at[index].get(**IN_RANGE), None
 
-        return lax.scan(add, total, (self.index, self.value))[0]
+        return lax.scan(add, jnp.asarray(total), (self.index, self.value))[0]
 
-    def collect(self, values: Array) -> Array:
-        """Z' values."""
+    def transpose_times(self, values: FloatArray) -> Array:
+        """Z' values, of shape (coordinates,)."""
         sums = jnp.pad(matmul(self.dense, values), (0, self.columns - len(self.dense)))
-        return self.turned(sums.at[self.index].add(self.value * values[None], **IN_RANGE))
+        return self.to_coordinates(sums.at[self.index].add(self.value * values[None], **IN_RANGE))
 
-    def collect_by(self, values: Array, group: Array, count: int) -> Array:
-        """Z' values over the rows of each `group` from 0 to below `count`, as that many rows."""
+    def transpose_times_by(self, values: Array, label: Array, count: int) -> Array:
+        """Z' values over the rows of each label from 0 to `count` - 1: (count, coordinates)."""
         sums = jnp.zeros((count, self.columns), values.dtype)
         dense, indexed = self.dense * values[None], self.value * values[None]
-        sums = sums.at[group, : len(dense)].add(dense.T, **_IF_IN_RANGE)
-        return self.turned(sums.at[group[None], self.index].add(indexed, **_IF_IN_RANGE))
+        sums = sums.at[label, : len(dense)].add(dense.T, **_IF_IN_RANGE)
+        return self.to_coordinates(sums.at[label[None], self.index].add(indexed, **_IF_IN_RANGE))
 
-    def turned(self, sums: Array) -> Array:
-        """Sums for the stored columns, on the last axis, as those for the coordinates."""
+    def to_coordinates(self, sums: Array) -> Array:
+        """Turn products with the stored columns, on the last axis, into products with Z."""
         narrow, others = jnp.split(sums, [len(self.transform)], -1)
         return jnp.concatenate([matmul(narrow, self.transform), others], -1)
 
     def padded(self) -> "Design":
-        """With the last row repeated up to the `padded_length`."""
+        """A NumPy design with its last row repeated up to `padded_length`; a JAX one as it is."""
         if namespace(self) is not np:
             return self
         spare = padded_length(self.dense.shape[1]) - self.dense.shape[1]
@@ -89,113 +121,21 @@ class Design:
         )
         return replace(self, dense=dense, index=index, value=value)
 
-    def rows(self, which: Array) -> "Design":
+    def rows(self, which: IntArray) -> "Design":
+        """The design of the rows with these numbers."""
         dense, index, value = (part[:, which] for part in (self.dense, self.index, self.value))
         return replace(self, dense=dense, index=index, value=value)
 
 
 def padded_length(rows: int) -> int:
     """NumPy data are padded to one of a few lengths, so that another sample seldom recompiles."""
-    step = max(512, 1 << (rows - 1).bit_length() >> (1 if rows <= 8192 else 3))
-    # With the odd extra, the columns of a design do not all compete for one line of a CPU's cache.
-    return -(-rows // step) * step + 24
+    power_of_two = 1 << (rows - 1).bit_length()
+    step = max(_LEAST_PADDING_STEP, power_of_two // (2 if rows <= _MOST_COARSELY_PADDED else 8))
+    return -(-rows // step) * step + _CACHE_OFFSET
 
 
-def stored_coefficients(transform: FloatArray, theta: FloatArray) -> FloatArray:
-    """The multipliers of a design's stored columns, from the coordinates on the last axis."""
+def stored_coefficients[A: FloatArray](transform: FloatArray, theta: A) -> A:
+    """The coefficients of a design's stored columns, from the coordinates on the last axis."""
     narrow = transform.shape[1]
     own = matmul(theta[..., :narrow], transform.T)
     return namespace(own).concatenate([own, theta[..., narrow:]], -1)
-
-
-class Entries(NamedTuple):
-    """The penalties' entries that are off their diagonals, and the penalty that each is in."""
-
-    row: FloatArray
-    column: FloatArray
-    value: FloatArray
-    owner: FloatArray
-
-
-class Means(NamedTuple):
-    """The squares of these weighted sums are in the penalties too. Written out, they are dense."""
-
-    weights: FloatArray  # (means, coordinates)
-    owner: FloatArray
-
-
-class Band(NamedTuple):
-    """The links of a field that has the last coordinates, in an order that keeps them short."""
-
-    order: FloatArray  # (blocks, places): the region at each, or the number of regions if none is.
-    place: FloatArray  # Of each region.
-    within: FloatArray  # The links within each block,
-    before: FloatArray  # and those to the block before it.
-    owner: FloatArray
-
-
-class Penalty(NamedTuple):
-    """The matrices K_j."""
-
-    diagonals: FloatArray  # (penalties, coordinates)
-    links: Entries
-    means: Means
-    band: Band | None
-
-    @property
-    def free(self) -> FloatArray:
-        return ~(self.diagonals > 0).any(0)
-
-    def each(self, theta: Array) -> Array:
-        """K_j theta for each j."""
-        row, column, value, owner = self.links
-        means = self.means.weights
-        linked = (self.diagonals * theta[None]).at[owner, row].add(value * theta[column])
-        return linked.at[self.means.owner].add(matmul(means, theta)[:, None] * means)
-
-    def times(self, lambdas: Array, theta: Array) -> Array:
-        """S theta."""
-        row, column, value, owner = self.links
-        means = self.means.weights
-        total = matmul(lambdas, self.diagonals) * theta
-        total += matmul(lambdas[self.means.owner] * matmul(means, theta), means)
-        return total.at[row].add(lambdas[owner] * value * theta[column])
-
-    def shares(self, lambdas: Array) -> Array:
-        """Each penalty's share of S in each coordinate. Their sum is tr(S^+ lambda_j K_j)."""
-        total = matmul(lambdas, self.diagonals)
-        return lambdas[:, None] * self.diagonals * jnp.where(total > 0, 1 / total, 0)[None]
-
-    def log_determinant(self, lambdas: Array) -> Array:
-        """Of S on its range, up to a constant. A penalty with links has a term to itself."""
-        return jnp.log(jnp.where(self.free, 1, matmul(lambdas, self.diagonals))).sum()
-
-
-class Problem(NamedTuple):
-    """A fit's data in standard units. Rows that are dropped or padding have weight 0 and y = 0."""
-
-    design: Design
-    penalty: Penalty
-    y: FloatArray
-    weight: FloatArray  # With mean 1 over the rows that have any.
-
-    def chained(self, least: int = _LARGE_MAP) -> "Problem":
-        """The same problem with the regions of a banded field as its groups, if it has `least`.
-
-        An inverse then lacks its entries between regions, which a fit can spare and intervals
-        cannot.
-        """
-        entries, grouped, core, _ = self.design.shape
-        regions = 0 if self.penalty.band is None else len(self.penalty.band.place)
-        if grouped or regions < max(least, 1):
-            return self
-        shape = Shape(entries - 1, 1, core - regions, regions)
-        return self._replace(design=replace(self.design, shape=shape))
-
-    def mean(self, values: Array) -> Array:
-        return matmul(self.weight, values.astype(self.weight.dtype)) / self.weight.sum()
-
-    @property
-    def rows(self) -> Array:
-        """The number of equally weighted rows that would tell as much."""
-        return self.weight.sum() ** 2 / (self.weight**2).sum()

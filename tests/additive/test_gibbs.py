@@ -32,11 +32,11 @@ def test_the_sampler_keeps_the_joint_distribution():
     with jax.enable_x64(True):
         problem = read_task(
             QUANTILE, model, jnp.zeros(12), tau, None, None, np.tile([0.5, 1.5], 6)
-        ).task.problem
+        ).problem
         problem, size = jax.tree.map(jnp.asarray, problem), problem.design.shape.size
-        start = sampler.Draw(jnp.cos(jnp.arange(size)), jnp.ones(()), jnp.ones(4))
-        guides = jnp.zeros(size, bool), jnp.full(size, 0.3), start
-        prior = sampler.Posterior(tau, shape, rate, jnp.full(4, rate), *guides)
+        start = sampler.GibbsState(jnp.cos(jnp.arange(size)), jnp.ones(()), jnp.ones(4))
+        approximations = jnp.zeros(size, bool), jnp.full(size, 0.3), start
+        prior = sampler.Posterior(tau, shape, rate, jnp.full(4, rate), *approximations)
 
         def sweep(state, key):
             noise_key, key = jax.random.split(key)

@@ -29,7 +29,7 @@ def test_a_simultaneous_band_for_a_line_is_that_of_working_and_hotelling():
 
 
 def test_clustered_intervals_are_the_cluster_sandwich(monkeypatch):
-    monkeypatch.setattr(sandwich, "_SUMS", 1)  # The clusters then take two rounds.
+    monkeypatch.setattr(sandwich, "_CHUNK_NUMBERS", 1)  # The clusters then take two rounds.
     rng, cluster = np.random.default_rng(0), np.arange(400) % 100
     x, y = rng.normal(size=(2, 100))[:, cluster] + 0.3 * rng.normal(size=(2, 400))
     fit, design = jqr.additive_expectile([terms.linear(x)], y, 0.5), np.c_[np.ones(400), x]

@@ -1,4 +1,4 @@
-"""Large maps, whose factor is a chain of blocks, against dense NumPy."""
+"""Large maps, whose factor is banded, against dense NumPy."""
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ def dense():
 
 def test_an_expectile_fit_and_its_degrees_of_freedom():
     fit = jqr.additive_expectile(MODEL, Y, 0.2, lambdas=LAMBDAS)
-    assert fit.task.problem.chained().design.shape.groups == sum(SIZES)
+    assert fit.task.problem.with_banded_field().design.shape.groups == sum(SIZES)
     design, penalty = dense()
     coefficients, tilt = asymmetric_least_squares(design, Y, 1, 0.2, penalty)
     np.testing.assert_allclose(fit.fitted, design @ coefficients, atol=1e-8)
@@ -47,8 +47,8 @@ def test_an_expectile_fit_and_its_degrees_of_freedom():
     np.testing.assert_allclose(fit.edf.sum() + 1, expected)
 
 
-def test_a_chain_draws_with_the_covariance_of_the_dense_factor():
-    problem = read_task(QUANTILE, MODEL, Y, 0.5, None, None, None).task.problem
+def test_a_banded_factor_draws_with_the_covariance_of_the_dense_factor():
+    problem = read_task(QUANTILE, MODEL, Y, 0.5).problem
 
     @jax.jit
     def covariance(problem, lambdas):
@@ -59,7 +59,9 @@ def test_a_chain_draws_with_the_covariance_of_the_dense_factor():
         return root @ root.T
 
     with jax.enable_x64(True):
-        found, expected = (covariance(one, LAMBDAS) for one in (problem.chained(), problem))
+        found, expected = (
+            covariance(one, LAMBDAS) for one in (problem.with_banded_field(), problem)
+        )
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 

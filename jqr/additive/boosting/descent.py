@@ -1,91 +1,107 @@
-"""One step of componentwise boosting."""
+"""One step of componentwise functional gradient descent."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqr.additive.boosting import learners
-from jqr.additive.boosting.learners import Learners, Plan
+from jqr.additive.boosting.learners import LearnerLayout, Learners, best_fit
+from jqr.additive.problem import Problem
 from jqr.core.arrays import anywhere, matmul, weighted_mean
-from jqr.core.losses import QUANTILE, Loss
-from jqr.linalg.design import IN_RANGE, Design, Problem, stored_coefficients
+from jqr.core.dispatch import FloatArray
+from jqr.core.losses import Loss
+from jqr.linalg.design import IN_RANGE, stored_coefficients
 
-_DEPTH = 128  # The rows in a bucket, of which one at a time is revisited.
-
-
-class Style(NamedTuple):
-    """The static choices of a run."""
-
-    loss: Loss
-    scaled: bool
+_BUCKET_SIZE = 128  # A pass over one row of every bucket is then under 1% of a pass over all rows.
+# If this share of the buckets have a change of sign in their last eighth, there are so many changes
+# that it is quicker to compute the score afresh.
+_MOST_BUSY_BUCKETS = 0.75
 
 
-class Booster(NamedTuple):
-    """All that a step needs. The learners serve every resample: they depend on no response."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Booster:
+    """All that a step needs but the level and the weights. It serves every fold and resample.
+
+    Attributes:
+        problem: The data.
+        layout, learners: The base learners.
+        rate: The share of the best learner's fit that a step adds.
+        offset: The constant to start from, or None for the best one.
+        lambdas: (learners,). Each is NaN if it is to follow from the degrees of freedom.
+        loss: The loss to descend.
+        scaled: Whether a step is divided by the loss's curvature.
+    """
 
     problem: Problem
-    plan: Plan
+    layout: LearnerLayout
     learners: Learners
-    rate: Array
-    offset: Array | None
-    lambdas: Array  # Of each learner, or NaN to follow from its degrees of freedom.
+    rate: FloatArray
+    offset: FloatArray | None
+    lambdas: FloatArray
+    loss: Loss = jax.tree.static()
+    scaled: bool = jax.tree.static()
 
-    def by_batch(self, values: Array) -> list[Array]:
+    def by_batch(self, values: FloatArray) -> list[Array]:
         """A vector over the learners, cut as their batches are."""
-        sizes = [len(batch.data) for batch in self.learners.batches]
+        sizes = [len(batch.eigenvalues) for batch in self.learners.batches]
         return jnp.split(values, np.cumsum(sizes)[:-1])
 
-    def tuned(self, df: Array) -> tuple["Booster", Array]:
-        """With learners of `df` degrees of freedom, and their lambdas."""
+    def with_df(self, df: FloatArray) -> "Booster":
+        """With learners of `df` degrees of freedom, counting the constant, and their lambdas."""
         pairs = zip(self.learners.batches, self.by_batch(self.lambdas), strict=True)
-        batches, lambdas = zip(*(batch.tuned(df - 1, own) for batch, own in pairs), strict=True)
-        tuned = self.learners._replace(batches=list(batches))
-        return self._replace(learners=tuned), jnp.concatenate(lambdas)
+        found = [batch.with_df(jnp.asarray(df - 1), given) for batch, given in pairs]
+        learners = self.learners._replace(batches=[batch for batch, _ in found])
+        return replace(self, learners=learners, lambdas=jnp.concatenate([own for _, own in found]))
 
 
-class State(NamedTuple):
+class BoostingState(NamedTuple):
+    """The fit after some steps, in standard units."""
+
     theta: Array
     residual: Array
     score: Array  # Z' times the weighted negative gradient.
-    risk: Array  # The mean loss on the rows that have weight.
-    learner: Array  # The one that made the last step.
+    risk: Array  # The weighted mean loss.
+    learner: Array  # The one that made the last step, or -1.
 
 
-class Move(NamedTuple):
+class BoostingStep(NamedTuple):
     learner: Array
     change: Array  # Of theta.
 
 
-def _score(design: Design, weight: Array, residual: Array, tau: Array, loss: Loss) -> Array:
-    return design.collect(weight * loss.score(residual, tau))
+def _score(booster: Booster, tau: Array, weight: Array, residual: Array) -> Array:
+    return booster.problem.design.transpose_times(weight * booster.loss.score(residual, tau))
 
 
-def init(booster: Booster, tau: Array, weight: Array, style: Style) -> State:
-    y, offset = booster.problem.y, booster.offset
+def init(booster: Booster, tau: Array, weight: Array) -> BoostingState:
+    """The constant fit that boosting starts from."""
+    y, offset = jnp.asarray(booster.problem.y), booster.offset
     if offset is None:
-        offset = style.loss.best_constant(y, tau, weight)
-    theta, residual = jnp.zeros_like(booster.learners.mean).at[0].set(offset), y - offset
-    score = _score(booster.problem.design, weight, residual, tau, style.loss)
-    risk = weighted_mean(weight, style.loss.value(residual, tau))
-    return State(theta, residual, score, risk, jnp.int32(-1))
+        offset = booster.loss.best_constant(y, tau, weight)
+    theta, residual = jnp.zeros_like(booster.learners.mean_row).at[0].set(offset), y - offset
+    score = _score(booster, tau, weight, residual)
+    risk = weighted_mean(weight, booster.loss.value(residual, tau))
+    return BoostingState(theta, residual, score, risk, jnp.int32(-1))
 
 
-def propose(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> Move:
+def propose(booster: Booster, tau: Array, weight: Array, state: BoostingState) -> BoostingStep:
     """A share of the best learner's fit to the negative gradient."""
     total = booster.problem.weight.sum()
     score = state.score * (total / weight.sum())
-    winner, change = learners.best(booster.learners, score)
-    change = change.at[0].set(score[0] / total - matmul(booster.learners.mean, change))
-    length = style.loss.inverse_curvature(state.residual, tau, weight) if style.scaled else 1
-    return Move(winner, booster.rate * length * change)
+    learner, change = best_fit(booster.learners, score)
+    change = change.at[0].set(score[0] / total - matmul(booster.learners.mean_row, change))
+    length = booster.loss.inverse_curvature(state.residual, tau, weight) if booster.scaled else 1
+    return BoostingStep(learner, change * (booster.rate * length))
 
 
-def _moved(booster: Booster, residual: Array, move: Move) -> Array:
-    """Only the intercept and the learner's own term have changed."""
-    design, plan = booster.problem.design, booster.plan
-    coefficients = stored_coefficients(design.transform, move.change)
+def _updated_residual(booster: Booster, residual: Array, step: BoostingStep) -> Array:
+    """The residuals after a step, from only the columns of the intercept and the step's term."""
+    design, layout = booster.problem.design, booster.layout
+    coefficients = stored_coefficients(design.transform, step.change)
 
     def by_column(column: Array, residual: Array) -> Array:
         return residual - coefficients[column] * design.dense[column]
@@ -95,51 +111,58 @@ def _moved(booster: Booster, residual: Array, move: Move) -> Array:
 
     residual = residual - coefficients[0]
     if len(design.dense) > 1:
-        first, stop = plan.columns[move.learner]
-        residual = lax.fori_loop(first, stop, by_column, residual)
+        start, stop = layout.columns[step.learner]
+        residual = lax.fori_loop(start, stop, by_column, residual)
     if len(design.index):
-        first, stop = plan.entries[move.learner]
-        residual = lax.fori_loop(first, stop, by_entry, residual)
+        start, stop = layout.entries[step.learner]
+        residual = lax.fori_loop(start, stop, by_entry, residual)
     return residual
 
 
-def _rescored(design: Design, weight: Array, tau: Array, old: State, residual: Array) -> Array:
-    """A quantile's gradient changes only where a residual's sign does, which is seldom.
+class _ScoreUpdate(NamedTuple):
+    score: Array
+    pending: Array  # In each bucket, the last row whose change is not yet in the score, or -1.
 
-    Those rows are dealt into buckets, and each round takes the last one left in every bucket.
+
+def _updated_quantile_score(
+    booster: Booster, tau: Array, weight: Array, old: BoostingState, residual: Array
+) -> Array:
+    """The check loss's gradient changes only where a residual's sign does, which is seldom.
+
+    The rows are dealt into buckets, and each pass takes one changed row from every bucket.
     """
-    crossed = (residual < 0) != (old.residual < 0)
-    rows = jnp.where(crossed, jnp.arange(len(residual), dtype=jnp.int32), -1)
-    rows = jnp.pad(rows, (0, -len(rows) % _DEPTH), constant_values=-1).reshape(_DEPTH, -1)
-    last = rows.max(0)
+    changed = (residual < 0) != (old.residual < 0)
+    rows = jnp.where(changed, jnp.arange(len(residual), dtype=jnp.int32), -1)
+    rows = jnp.pad(rows, (0, -len(rows) % _BUCKET_SIZE), constant_values=-1)
+    rows = rows.reshape(_BUCKET_SIZE, -1)
+    start = _ScoreUpdate(old.score, rows.max(0))
 
-    def add(now: tuple[Array, Array]) -> tuple[Array, Array]:
-        score, last = now
-        change = jnp.where(last < 0, 0, jnp.where(residual[last] < 0, -weight[last], weight[last]))
-        earlier = jnp.where(rows < last[None], rows, -1).max(0)
-        return score + design.rows(last).collect(change), earlier
+    def add(update: _ScoreUpdate) -> _ScoreUpdate:
+        score, row = update
+        change = jnp.where(row < 0, 0, jnp.where(residual[row] < 0, -weight[row], weight[row]))
+        score += booster.problem.design.rows(row).transpose_times(change)
+        return _ScoreUpdate(score, jnp.where(rows < row[None], rows, -1).max(0))
 
-    def few() -> Array:
-        return lax.while_loop(lambda now: now[1].max() >= 0, add, (old.score, last))[0]
+    def by_buckets() -> Array:
+        return lax.while_loop(lambda update: update.pending.max() >= 0, add, start).score
 
-    def many() -> Array:
-        return _score(design, weight, residual, tau, QUANTILE)
-
-    # If most buckets have a crossing in their last eighth, the rounds would take too long.
-    return lax.cond(anywhere((last >= rows.size * 7 // 8).mean() > 0.75), many, few)
+    many = (start.pending >= rows.size * 7 // 8).mean() > _MOST_BUSY_BUCKETS
+    return lax.cond(anywhere(many), lambda: _score(booster, tau, weight, residual), by_buckets)
 
 
-def take(
-    booster: Booster, tau: Array, weight: Array, state: State, move: Move, style: Style
-) -> State:
-    design, residual = booster.problem.design, _moved(booster, state.residual, move)
-    if style.loss.kinked:
-        score = _rescored(design, weight, tau, state, residual)
+def apply(
+    booster: Booster, tau: Array, weight: Array, state: BoostingState, step: BoostingStep
+) -> BoostingState:
+    """The state after a proposed step."""
+    residual = _updated_residual(booster, state.residual, step)
+    if booster.loss.kinked:
+        score = _updated_quantile_score(booster, tau, weight, state, residual)
     else:
-        score = _score(design, weight, residual, tau, style.loss)
-    risk = weighted_mean(weight, style.loss.value(residual, tau))
-    return State(state.theta + move.change, residual, score, risk, move.learner)
+        score = _score(booster, tau, weight, residual)
+    risk = weighted_mean(weight, booster.loss.value(residual, tau))
+    return BoostingState(state.theta + step.change, residual, score, risk, step.learner)
 
 
-def step(booster: Booster, tau: Array, weight: Array, state: State, style: Style) -> State:
-    return take(booster, tau, weight, state, propose(booster, tau, weight, state, style), style)
+def step(booster: Booster, tau: Array, weight: Array, state: BoostingState) -> BoostingState:
+    """The state after one more step."""
+    return apply(booster, tau, weight, state, propose(booster, tau, weight, state))

@@ -1,58 +1,56 @@
 """A sampler's draws in the caller's units, and how well their chains mixed."""
 
+__lazy_modules__ = ["jqr.plots.engines"]
+
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jqr.additive.engine import Task
-from jqr.additive.gibbs.sampler import Draw
+from jqr.additive.gibbs.sampler import GibbsState
+from jqr.additive.task import Task
 from jqr.core import checks, text
 from jqr.core.dispatch import FloatArray
+from jqr.plots.engines import plot_trace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from jqr.additive.result import AdditiveFit
-
+# Chains that fail these are plainly unfit for use. The stricter 1.01 would often fail by chance in
+# one of a model's hundreds of coefficients.
 _MOST_RHAT, _LEAST_ESS = 1.05, 100
-_WATCHED = 50  # The most coefficients of one term that the automatic check looks at.
+_MOST_CHECKED = 50  # Coefficients of one term in the automatic check, which must stay quick.
 
 
-def _named(task: Task, state: Draw) -> dict[str, FloatArray]:
-    unit = task.precision.cast(task.y_scale.unit)
-    names = text.unique_names(["(intercept)", *(term.name for term in task.structure.terms)])
-    named = dict(zip(names, task.published(state.theta), strict=True))
-    return named | {
-        "(scale)": state.scale[..., None] * unit,
-        "(variances)": state.variances * unit**2,
-    }
+class Mixing(NamedTuple):
+    """Split R-hat and the bulk effective sample size. They are NaN for a fixed coefficient."""
+
+    rhat: np.ndarray
+    ess: np.ndarray
 
 
-def mixing(draws: FloatArray) -> tuple[np.ndarray, np.ndarray]:
-    """Split R-hat and the bulk effective sample size, from axes (..., chain, draw, coefficient).
-
-    They are NaN for a coefficient that is held fixed.
-    """
-    from arviz_stats.base import array_stats
+def mixing(draws: FloatArray) -> Mixing:
+    """The diagnostics, of shape (..., coefficients), from (..., chains, draws, coefficients)."""
+    from arviz_stats.base import array_stats  # GPU images lack it, and import this file eagerly.
 
     draws = np.moveaxis(np.asarray(draws, np.float64), -1, -3)
-    moves = np.ptp(draws, axis=(-2, -1)) > 0
-    rhat, ess = np.full((2, *moves.shape), np.nan)
-    if moves.any():
-        chains = draws[moves]
-        ess[moves] = array_stats.ess(chains)
-        if chains.shape[1] == 1:  # Its halves stand in for two.
+    varies = np.ptp(draws, axis=(-2, -1)) > 0
+    rhat, ess = np.full((2, *varies.shape), np.nan)
+    if varies.any():
+        chains = draws[varies]
+        ess[varies] = array_stats.ess(chains)
+        if chains.shape[1] == 1:  # The halves of a single chain stand in for two.
             chains = chains[..., : chains.shape[-1] // 2 * 2].reshape(len(chains), 2, -1)
-        rhat[moves] = array_stats.rhat(chains)
-    return rhat, ess
+        rhat[varies] = array_stats.rhat(chains)
+    return Mixing(rhat, ess)
 
 
-def diagnose(task: Task, state: Draw) -> None:
+def warn_of_poor_mixing(task: Task, states: GibbsState) -> None:
+    """Give one warning that names the terms whose chains mixed poorly, if there are any."""
     poor = []
-    for name, draws in _named(task, state).items():
-        rhat, ess = mixing(draws[..., :: 1 + draws.shape[-1] // _WATCHED])
+    for name, draws in Draws(task, states).items():
+        rhat, ess = mixing(draws[..., :: 1 + draws.shape[-1] // _MOST_CHECKED])
         if (rhat > _MOST_RHAT).any() or (ess < _LEAST_ESS).any():
             worst = f"R-hat {np.nanmax(rhat):.2f}, effective size {np.nanmin(ess):.0f}"
             poor.append(f"{name} ({worst})")
@@ -60,19 +58,40 @@ def diagnose(task: Task, state: Draw) -> None:
         checks.warn(f"The chains mixed poorly in {', '.join(poor)}. Ask for more draws and warmup.")
 
 
+def worst_mixing(task: Task, states: GibbsState) -> dict[str, list[FloatArray]]:
+    """Each term's largest R-hat and smallest effective size, as columns of a summary."""
+    _, *terms = task.coefficients_by_term(states.theta)
+    found = [mixing(task.batched(draws)) for draws in terms]
+    return {
+        "R-hat": [np.fmax.reduce(term.rhat, -1) for term in found],
+        "ESS": [np.fmin.reduce(term.ess, -1) for term in found],
+    }
+
+
 class Draws(Mapping[str, FloatArray]):
-    """Draws by term name, with the batch shape followed by (chain, draw, coefficient).
+    """Posterior draws by term name, with the batch shape followed by (chain, draw, coefficient).
 
     "(intercept)", "(scale)" and "(variances)", one for each penalty, are among the names.
+
+    Example:
+        >>> import jqr
+        >>> line = [jqr.terms.linear(range(5))]
+        >>> fit = jqr.additive_quantile(line, [1, 3, 6, 7, 9], 0.5, method=jqr.Gibbs())
+        >>> fit.details["linear"].shape
+        (4, 1000, 1)
     """
 
-    def __init__(self, fit: "AdditiveFit") -> None:
-        self._fit = fit
+    def __init__(self, task: Task, states: GibbsState) -> None:
+        self._task, self._states = task, states
 
     @cached_property
     def _draws(self) -> dict[str, FloatArray]:
-        named = _named(self._fit.task, self._fit.solution.details)
-        return {name: self._fit.batched(values) for name, values in named.items()}
+        task, states = self._task, self._states
+        names = text.unique_names(["(intercept)", *(term.name for term in task.structure.terms)])
+        named = dict(zip(names, task.coefficients_by_term(states.theta), strict=True))
+        named["(scale)"] = states.scale[..., None] * task.y_unit
+        named["(variances)"] = states.variances * task.y_unit**2
+        return {name: task.batched(values) for name, values in named.items()}
 
     def __getitem__(self, name: str) -> FloatArray:
         return self._draws[name]
@@ -83,25 +102,25 @@ class Draws(Mapping[str, FloatArray]):
     def __len__(self) -> int:
         return len(self._draws)
 
-    def mixing(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """R-hat and the effective sample size of every coefficient, by name."""
-        return {name: mixing(draws) for name, draws in self.items()}
+    def mixing(self) -> dict[str, Mixing]:
+        """Convergence diagnostics of every coefficient.
 
-    def notes(self) -> dict[str, list[FloatArray]]:
-        """Each term's worst R-hat and effective size, for a summary."""
-        found = list(self.mixing().values())[1:-2]
-        return {
-            "R-hat": [np.fmax.reduce(rhat, -1) for rhat, _ in found],
-            "ESS": [np.fmin.reduce(ess, -1) for _, ess in found],
-        }
+        Returns:
+            By name, the pair (rhat, ess), each with the batch shape followed by the coefficients.
+
+        References:
+            Vehtari, Gelman, Simpson, Carpenter and Buerkner (2021), Rank-normalization, folding,
+            and localization: an improved R-hat for assessing convergence of MCMC.
+        """
+        return {name: mixing(draws) for name, draws in self.items()}
 
     def to_arviz(self) -> Any:
         """An ArviZ DataTree, whose variables run over chain, draw, tau and coefficient."""
-        from arviz_base import from_dict
+        from arviz_base import from_dict  # It is an optional dependency.
 
-        tau, posterior = np.ravel(self._fit.tau), {}
+        tau, posterior = np.asarray(self._task.tau), {}
         for name, draws in self.items():
-            if draws.size:  # In a tree a slash would start a branch, so its likeness stands in.
+            if draws.size:  # In a tree a slash would start a branch, so a look-alike replaces it.
                 by_level = np.reshape(draws, (len(tau), *draws.shape[-3:]))
                 posterior[name.replace("/", "\N{DIVISION SLASH}")] = np.moveaxis(by_level, 0, 2)
         dims = {name: ["tau", f"{name} coefficient"] for name in posterior}
@@ -110,11 +129,21 @@ class Draws(Mapping[str, FloatArray]):
     def plot(
         self, ax: "Axes | None" = None, *, name: str = "(intercept)", coefficient: int = 0
     ) -> "Axes":
-        """Draw each chain's trace of one coefficient."""
-        from jqr.plots.engines import plot_trace
+        """Draw each chain's trace of one coefficient.
 
-        return plot_trace(self[name][..., coefficient], self._fit.tau, name, ax)
+        Args:
+            ax: The axes to draw on; by default, those of a new figure.
+            name: One of this mapping's names.
+            coefficient: Its number among that name's coefficients.
+
+        Returns:
+            The axes.
+        """
+        trace = np.asarray(self[name][..., coefficient])
+        return plot_trace(
+            trace.reshape(-1, *trace.shape[-2:]), np.asarray(self._task.tau), name, ax
+        )
 
     def __repr__(self) -> str:
-        chains, draws = self["(scale)"].shape[-3:-1]
+        _, chains, draws = self._states.scale.shape
         return f"{text.count(chains, 'chain')} of {draws:,} draws of {', '.join(self)}"

@@ -1,104 +1,117 @@
 """Differentiable criteria for the lambdas, and their minimisation by L-BFGS."""
 
+__lazy_modules__ = ["optax"]
+
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jqr.additive.engine import Solution
 from jqr.additive.penalized import derivatives, newton
-from jqr.additive.penalized.marginal_likelihood import Member, left_out
+from jqr.additive.penalized.marginal_likelihood import FitSettings, LossPoint, leave_one_out
+from jqr.additive.problem import Problem
 from jqr.core.losses import Loss
 from jqr.linalg import blocks
-from jqr.linalg.cholesky import Factor, log_determinant
-from jqr.linalg.design import Problem
-from jqr.linalg.gram import gram, quadratic
+from jqr.linalg.cholesky import CholeskyFactor, log_determinant
+from jqr.linalg.gram import gram, quadratic_forms
 
 SCORES = ("reml", "gcv", "loo")
-_MAX_STEPS = 40
-_LEAST_ROOM = 1e-3  # Keeps a score finite where a leverage is 1.
-_RANGE = 12.0  # How far log lambda may go from the mixed-model iteration's.
+_MAX_STEPS, _MAX_LINE_STEPS = 40, 8  # Ample, since the search starts near the minimum.
+_LEAST_FALL = 1e-4  # The search stops at a smaller fall than this, in units of a log likelihood.
+_LEAST_ONE_MINUS_LEVERAGE = 1e-3  # Keeps a score finite where a leverage is 1.
+_RANGE = 12.0  # How far log lambda may go from its start, since a score can be flat to infinity.
 
 
-def differentiable(problem: Problem, member: Member, solution: Solution, loss: Loss) -> Array:
-    """The theta of a smooth fit, with derivatives in the problem and in all that was given."""
-    lambdas = solution.lambdas if member.lambdas is None else member.lambdas
-    width = solution.width if member.width is None else member.width
-    curvature = loss.curvature(problem.y - problem.design.times(solution.theta), member.tau, width)
-    inputs = problem, lambdas, (member.tau, width)
-    return derivatives.attach(loss.score, inputs, (solution.theta, solution.dropped, curvature))
+def differentiable(
+    problem: Problem, settings: FitSettings, solution: Solution, loss: Loss
+) -> Array:
+    """The theta of a smooth fit, with derivatives in the problem and in the given settings."""
+    theta, aliased = jnp.asarray(solution.theta), jnp.asarray(solution.aliased)
+    lambdas = jnp.asarray(solution.lambdas if settings.lambdas is None else settings.lambdas)
+    width = solution.width if settings.width is None else settings.width
+    curvature = loss.curvature(problem.residual(theta), settings.tau, width)
+    inputs = problem, lambdas, (settings.tau, width)
+    return derivatives.attach(loss.score, inputs, (theta, aliased, curvature))
 
 
 @partial(jax.jit, static_argnames=("loss", "criterion"))
-def score(problem: Problem, member: Member, *, loss: Loss, criterion: str) -> Array:
-    """The logarithm of a criterion in the units of the loss. The member is given in full."""
+def score(problem: Problem, settings: FitSettings, *, loss: Loss, criterion: str) -> Array:
+    """The logarithm of one of the `SCORES`, in the units of the loss, at complete settings."""
     design, penalty, y, weight = problem
-    tau, lambdas, width = member
-    assert lambdas is not None and width is not None
-    solution = newton.solve(*lax.stop_gradient((problem, member)), loss=loss)
-    theta = differentiable(problem, member, solution, loss)
-    at = y - design.times(theta), tau, width
-    matrix = gram(design, weight * loss.curvature(*at))
-    hessian = blocks.hessian(matrix, penalty, lambdas, solution.dropped)
-    spent = problem.mean(loss.value(*at))
+    assert settings.lambdas is not None and settings.width is not None
+    lambdas = jnp.asarray(settings.lambdas)
+    solution = newton.solve(*lax.stop_gradient((problem, settings)), loss=loss)
+    theta = differentiable(problem, settings, solution, loss)
+    point = LossPoint(
+        problem.residual(theta), jnp.asarray(settings.tau), jnp.asarray(settings.width)
+    )
+    matrix = gram(design, weight * loss.curvature(*point))
+    hessian = blocks.hessian(matrix, penalty, lambdas, solution.aliased)
+    mean_loss, rows = problem.mean(loss.value(*point)), problem.effective_rows
     if criterion == "reml":
-        spent += (theta * penalty.times(lambdas, theta)).sum() / weight.sum()
-        free = (penalty.free & ~solution.dropped).sum(dtype=y.dtype)
-        volume = log_determinant(hessian) - penalty.log_determinant(lambdas)
-        volume -= solution.dropped.sum(dtype=y.dtype) * jnp.log(blocks.HELD)
-        # Weights are relative.
-        volume -= free * jnp.log(weight.sum() / (weight > 0).sum(dtype=y.dtype))
-        return jnp.log(spent) + volume / jnp.maximum(2 * problem.rows / loss.power - free, 1)
-    inverse = Factor.of(hessian).inverse()
+        mean_loss += (theta * penalty.times(lambdas, theta)).sum() / weight.sum()
+        fixed_effects = (penalty.unpenalised & ~solution.aliased).sum(dtype=y.dtype)
+        log_ratio = log_determinant(hessian) - penalty.log_determinant(lambdas)
+        log_ratio -= solution.aliased.sum(dtype=y.dtype) * jnp.log(blocks.ALIASED_CURVATURE)
+        # Weights are relative, so their mean is taken out of the determinant.
+        log_ratio -= fixed_effects * jnp.log(weight.sum() / (weight > 0).sum(dtype=y.dtype))
+        return jnp.log(mean_loss) + log_ratio / jnp.maximum(
+            2 * rows / loss.power - fixed_effects, 1
+        )
+    inverse = CholeskyFactor.of(hessian).inverse()
     if criterion == "gcv":
-        room = jnp.maximum(1 - inverse.inner(matrix) / problem.rows, _LEAST_ROOM)
-        return jnp.log(spent) - loss.power * jnp.log(room)
-    outside = left_out(problem, loss, at, quadratic(design, inverse), _LEAST_ROOM)
-    return jnp.log(problem.mean(loss.value(outside, tau, width)))
+        one_minus_leverage = jnp.maximum(
+            1 - inverse.inner(matrix) / rows, _LEAST_ONE_MINUS_LEVERAGE
+        )
+        return jnp.log(mean_loss) - loss.power * jnp.log(one_minus_leverage)
+    influence = quadratic_forms(design, inverse)
+    left_out = leave_one_out(problem, loss, point, influence, _LEAST_ONE_MINUS_LEVERAGE)
+    return jnp.log(problem.mean(loss.value(*left_out)))
 
 
-class _Search(NamedTuple):
-    logs: Array
-    memory: Any
+class _LbfgsState(NamedTuple):
+    position: Array  # Near the start, this is the change in log lambda.
+    optimiser: "optax.OptState"
     falling: Array
     steps: Array
 
 
 @partial(jax.jit, static_argnames=("loss", "criterion"))
-def minimise(problem: Problem, member: Member, *, loss: Loss, criterion: str) -> Array:
-    """The lambdas of least score, starting from the member's.
+def minimise(problem: Problem, settings: FitSettings, *, loss: Loss, criterion: str) -> Array:
+    """The lambdas of least score, starting from those of `settings`.
 
     The score jumps a little where an expectile's residual changes sign, so the search ends when it
     stops falling, not when its gradient vanishes.
     """
-    import optax
+    assert settings.lambdas is not None
+    first = settings.lambdas
 
-    assert member.lambdas is not None
-    first = member.lambdas
+    def lambdas(position: Array) -> Array:
+        return jnp.exp(_RANGE * jnp.tanh(position / _RANGE)) * first
 
-    def lambdas(logs: Array) -> Array:
-        return first * jnp.exp(_RANGE * jnp.tanh(logs / _RANGE))
+    def objective(position: Array) -> Array:
+        """The score on the scale of a log likelihood, where a step of unit length suits."""
+        tried = settings._replace(lambdas=lambdas(position))
+        return problem.effective_rows * score(problem, tried, loss=loss, criterion=criterion)
 
-    def objective(logs: Array) -> Array:
-        tried = member._replace(lambdas=lambdas(logs))
-        # On the scale of a log likelihood, so that a unit step suits.
-        return problem.rows * score(problem, tried, loss=loss, criterion=criterion)
+    line_search = optax.scale_by_zoom_linesearch(_MAX_LINE_STEPS, initial_guess_strategy="one")
+    lbfgs = optax.lbfgs(linesearch=line_search)
 
-    line_search = optax.scale_by_zoom_linesearch(8, initial_guess_strategy="one")
-    optimiser = optax.lbfgs(linesearch=line_search)
-
-    def advance(now: _Search) -> _Search:
-        logs, memory, _, steps = now
-        value, gradient = optax.value_and_grad_from_state(objective)(logs, state=memory)
-        step, memory = optimiser.update(
-            gradient, memory, logs, value=value, grad=gradient, value_fn=objective
+    def advance(state: _LbfgsState) -> _LbfgsState:
+        position, optimiser = state.position, state.optimiser
+        value, gradient = optax.value_and_grad_from_state(objective)(position, state=optimiser)
+        step, optimiser = lbfgs.update(
+            gradient, optimiser, position, value=value, grad=gradient, value_fn=objective
         )
-        fall = value - optax.tree.get(memory, "value")
-        return _Search(jnp.where(fall > 0, logs + step, logs), memory, fall > 1e-4, steps + 1)
+        fall = value - optax.tree.get(optimiser, "value")
+        position = jnp.where(fall > 0, position + step, position)
+        return _LbfgsState(position, optimiser, fall > _LEAST_FALL, state.steps + 1)
 
     zero = jnp.zeros_like(first)
-    start = _Search(zero, optimiser.init(zero), jnp.array(True), jnp.int32(0))
-    end = lax.while_loop(lambda now: now.falling & (now.steps < _MAX_STEPS), advance, start)
-    return lambdas(end.logs)
+    start = _LbfgsState(zero, lbfgs.init(zero), jnp.array(True), jnp.int32(0))
+    end = lax.while_loop(lambda state: state.falling & (state.steps < _MAX_STEPS), advance, start)
+    return lambdas(end.position)

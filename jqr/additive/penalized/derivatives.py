@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jqr.additive.problem import Problem
 from jqr.linalg.cholesky import factorise
-from jqr.linalg.design import Problem
 from jqr.linalg.gram import gram
 
 
@@ -29,7 +29,7 @@ def attach(
 @attach.defjvp
 def _attach_jvp(slope: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     (problem, lambdas, _), (theta, dropped, curvature) = lax.stop_gradient(primals)
-    matrix = gram(problem.chained().design, problem.weight * curvature)
+    matrix = gram(problem.with_banded_field().design, problem.weight * curvature)
     factor = factorise(matrix, problem.penalty, lambdas, dropped)
 
     # Each Newton step from the solution has length zero, and makes one more order of derivative
@@ -38,7 +38,7 @@ def _attach_jvp(slope: Callable[..., Array], primals: Any, tangents: Any) -> tup
         (design, penalty, y, weight), lambdas, arguments = inputs
 
         def step(theta: Array, _: None) -> tuple[Array, None]:
-            score = design.collect(weight * slope(y - design.times(theta), *arguments))
+            score = design.transpose_times(weight * slope(y - design.times(theta), *arguments))
             score -= 2 * penalty.times(lambdas, theta)
             return theta + factor.solve(score - lax.stop_gradient(score)), None
 

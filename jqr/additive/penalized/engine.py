@@ -1,123 +1,167 @@
 """The default engine: the minimiser of the loss plus penalties."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import ClassVar, override
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Solution, Task
-from jqr.additive.penalized import criteria, exact, newton, sandwich
-from jqr.additive.penalized.marginal_likelihood import Member
-from jqr.core import checks, text
+from jqr.additive.engine import Duals, Engine, Solution, warn_unconverged
+from jqr.additive.penalized import criteria, derivatives, exact, newton, sandwich
+from jqr.additive.penalized.marginal_likelihood import FitSettings
+from jqr.additive.problem import Problem
+from jqr.additive.task import Task
+from jqr.core import checks
 from jqr.core.arrays import constant
-from jqr.core.dispatch import FloatArray, is_traced
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced
 from jqr.core.losses import Loss
 from jqr.core.parallel import each
-from jqr.io.model_file import storable
-from jqr.linalg.blocks import Blocks
-from jqr.linalg.design import Problem
+from jqr.linalg.blocks import BlockMatrix
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 
 
-@storable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Penalized:
+class Penalized(Engine):
     """Minimise the loss plus penalties.
+
+    A smooth loss is minimised by Newton's method, and the exact check loss by an interior-point
+    method. Intervals come from a sandwich covariance.
 
     Args:
         criterion: How to choose lambdas that are not given. "calibrated" is a marginal likelihood
             whose scale is set so that outer levels are not overfitted, and the most accurate.
             "reml", "gcv" and "loo" are minimised by L-BFGS, through the fit's implicit
             derivatives. "schall" is the plain mixed-model iteration.
-        lambdas, smoothing: As for `additive_quantile`.
+        lambdas: (..., penalties). As for `additive_quantile`.
+        smoothing: As for `additive_quantile`.
+
+    References:
+        Wood and Fasiolo (2017), A generalized Fellner-Schall method for smoothing parameter
+        optimization.
+        Fasiolo, Wood, Zaffran, Nedellec and Goude (2021), Fast calibrated additive quantile
+        regression.
+
+    Example:
+        >>> import jqr
+        >>> line, exact = [jqr.terms.linear(range(5))], jqr.Penalized(smoothing=0)
+        >>> jqr.additive_quantile(line, [1, 3, 99, 7, 9], 0.5, method=exact).coefficients.round(9)
+        array([1., 2.])
     """
 
+    name: ClassVar[str] = "penalized"
+
     criterion: str = jax.tree.static(default="calibrated")
-    lambdas: Any = None
-    smoothing: Any = None
+    lambdas: ArrayLike | None = None
+    smoothing: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("criterion", self.criterion, CRITERIA)
 
+    @override
+    def given_arguments(self) -> dict[str, ArrayLike | None]:
+        return {"lambdas": self.lambdas, "smoothing": self.smoothing}
+
+    @override
     def solve(self, task: Task) -> Solution:
-        xp, loss = task.precision.xp, task.loss
-        member = Member(task.tau, task.lambdas, task.width)
-        sharp: FloatArray = False
-        if loss.kinked:
-            sharp = task.lambdas is not None if task.width is None else task.width == 0
-            sharp = sharp if is_traced(sharp) else np.broadcast_to(sharp, task.tau.shape)
-        if not is_traced(sharp) and not np.any(sharp):
-            return self._smooth(task.problem, member, loss)
+        xp, problem, loss = task.precision.xp, task.problem, task.loss
+        settings, is_exact = FitSettings(task.tau, task.lambdas, task.width), _is_exact(task)
+        if not is_traced(is_exact) and not np.any(is_exact):
+            return self._solve_smooth(problem, settings, loss)
         if task.lambdas is None:  # The lambdas are chosen on the best smoothed loss.
-            problem, asked = constant((task.problem, member._replace(width=None)))
-            member = member._replace(lambdas=self._smooth(problem, asked, loss).lambdas)
-        rough = each(_exact, (task.problem,), (task.tau, member.lambdas), derivatives=xp is jnp)
-        if not is_traced(sharp) and np.all(sharp):
-            return rough
-        member = member._replace(width=xp.where(sharp, 1, task.width))
-        smooth = self._smooth(task.problem, member, loss)
+            pilot = self._solve_smooth(*constant((problem, settings._replace(width=None))), loss)
+            settings = settings._replace(lambdas=pilot.lambdas)
+        unsmoothed = settings._replace(width=None)
+        exact_fits = each(_solve_exact, (problem,), unsmoothed, differentiable=xp is jnp)
+        if not is_traced(is_exact) and np.all(is_exact):
+            return exact_fits
+        settings = settings._replace(width=xp.where(is_exact, 1, task.width))
+        smooth_fits = self._solve_smooth(problem, settings, loss)
 
-        def own(if_sharp: FloatArray, otherwise: FloatArray) -> FloatArray:
-            flags = xp.reshape(sharp, (-1,) + (1,) * (if_sharp.ndim - 1))
-            return xp.where(flags, if_sharp, otherwise)
+        def select(if_exact: FloatArray, if_smooth: FloatArray) -> FloatArray:
+            flags = xp.reshape(is_exact, (-1,) + (1,) * (if_exact.ndim - 1))
+            return xp.where(flags, if_exact, if_smooth)
 
-        return jax.tree.map(own, rough._replace(details=None), smooth)
+        return jax.tree.map(select, exact_fits._replace(details=None), smooth_fits)
 
-    def _smooth(self, problem: Problem, member: Member, loss: Loss) -> Solution:
-        criterion = self.criterion if member.lambdas is None else "calibrated"
-        in_jax = isinstance(problem.y, jax.Array)
-        return each(_smooth, (problem,), member, loss=loss, criterion=criterion, derivatives=in_jax)
+    def _solve_smooth(self, problem: Problem, settings: FitSettings, loss: Loss) -> Solution:
+        return each(
+            _solve_smooth,
+            (problem,),
+            settings,
+            loss=loss,
+            criterion=self.criterion if settings.lambdas is None else "calibrated",
+            differentiable=isinstance(problem.y, jax.Array),
+        )
 
-    def covariance(self, task: Task, solution: Solution, cluster: FloatArray | None) -> Blocks:
-        members = task.tau, solution._replace(details=None)
-        return each(sandwich.covariance, (task.problem, cluster), members, loss=task.loss)
+    @override
+    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> BlockMatrix:
+        return sandwich.covariances(task, solution, cluster)
 
-    def details(self, fit: Any) -> exact.Duals | None:
-        return fit.certificate
+    @override
+    def certificate(self, task: Task, solution: Solution) -> Duals | None:
+        duals = solution.details
+        if duals is None:
+            return None
+        return Duals(task.batched(duals.multipliers[:, : task.rows]), task.batched(duals.gap))
 
+    @override
+    def details[R](
+        self, task: Task, solution: Solution, finish: Callable[[Solution], R]
+    ) -> Duals | None:
+        return self.certificate(task, solution)
+
+    @override
     def report(self, task: Task, solution: Solution) -> None:
-        failed = (~np.asarray(solution.converged)).sum()
-        if failed:
-            checks.warn(
-                f"{failed} of {text.count(len(task.tau), 'fit')} did not converge; see "
-                "`converged`. Try float64 data, larger lambdas or more smoothing."
-            )
+        warn_unconverged(solution, "Try float64 data, larger lambdas or more smoothing.")
 
 
-@partial(jax.jit, static_argnames=("loss", "criterion", "derivatives"))
-def _smooth(
-    problem: Problem, member: Member, *, loss: Loss, criterion: str, derivatives: bool
+def _is_exact(task: Task) -> BoolArray:
+    """Whether each fit is of the check loss without smoothing."""
+    if task.width is None:
+        return np.full(task.tau.shape, task.loss.kinked and task.lambdas is not None)
+    return task.width == 0
+
+
+@partial(jax.jit, static_argnames=("loss", "criterion", "differentiable"))
+def _solve_smooth(
+    problem: Problem, settings: FitSettings, *, loss: Loss, criterion: str, differentiable: bool
 ) -> Solution:
-    fixed, asked = lax.stop_gradient((problem, member))
+    fixed, asked = lax.stop_gradient((problem, settings))
     found = newton.solve(fixed, asked, loss=loss, calibrated=criterion not in ("schall", "reml"))
     if criterion in criteria.SCORES:
-        asked = Member(asked.tau, found.lambdas, found.width)
+        asked = FitSettings(asked.tau, found.lambdas, found.width)
         lambdas = criteria.minimise(fixed, asked, loss=loss, criterion=criterion)
         found = newton.solve(fixed, asked._replace(lambdas=lambdas), loss=loss)
-    if not derivatives:
+    if not differentiable:
         return found
-    return found._replace(theta=criteria.differentiable(problem, member, found, loss))
+    return found._replace(theta=criteria.differentiable(problem, settings, found, loss))
 
 
-@partial(jax.jit, static_argnames=("derivatives",))
-def _exact(problem: Problem, member: tuple[Array, Array], *, derivatives: bool) -> Solution:
-    tau, lambdas = member
-    found, stiffness = exact.solve(*lax.stop_gradient((problem, member)))
-    if not derivatives:
+@partial(jax.jit, static_argnames=("differentiable",))
+def _solve_exact(problem: Problem, settings: FitSettings, *, differentiable: bool) -> Solution:
+    tau, lambdas = jnp.asarray(settings.tau), jnp.asarray(settings.lambdas)
+    found, curvature = exact.solve(*lax.stop_gradient((problem, tau, lambdas)))
+    if not differentiable:
         return found
-    solved = lax.stop_gradient(problem.y - problem.design.times(found.theta))
-    arguments = tau - lax.stop_gradient(tau) + found.details.multipliers, stiffness, solved
-    inputs = problem, lambdas, arguments
-    theta = derivatives.attach(_held, inputs, (found.theta, found.dropped, stiffness))
+    solved_residual = lax.stop_gradient(problem.residual(found.theta))
+    multipliers = tau - lax.stop_gradient(tau) + found.details.multipliers
+    inputs = problem, lambdas, (multipliers, curvature, solved_residual)
+    theta = derivatives.attach(_linearised_score, inputs, (found.theta, found.aliased, curvature))
     return found._replace(theta=theta)
 
 
-def _held(residual: Array, multipliers: Array, stiffness: Array, solved: Array) -> Array:
-    """The check loss's slope near a solution, where stiff springs hold the fit to its rows."""
-    return multipliers + stiffness * (residual - solved)
+def _linearised_score(
+    residual: Array, multipliers: Array, curvature: Array, solved_residual: Array
+) -> Array:
+    """The check loss's subgradient near a solution.
+
+    Interpolated rows are equality constraints, imposed by a quadratic penalty of large `curvature`.
+    """
+    return multipliers + curvature * (residual - solved_residual)

@@ -1,7 +1,8 @@
-"""Mehrotra's primal-dual interior-point method for the check loss plus penalties.
+"""Mehrotra's (1992) predictor-corrector interior-point method for the check loss plus penalties.
 
 Each residual is split into its parts above and below the fit. Its multiplier, which plays the part
-of the loss's slope, lies in [tau - 1, tau], at the end that matches the residual's sign.
+of the loss's slope, lies in [tau - 1, tau], at the end that matches the residual's sign. The method
+drives to zero the product of each part with the multiplier's slack to the matching end.
 """
 
 from typing import NamedTuple
@@ -9,137 +10,200 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqr.additive.problem import Problem
 from jqr.core.arrays import choose, matmul
 from jqr.core.losses import QUANTILE
-from jqr.linalg.cholesky import Factor, factorise
-from jqr.linalg.design import Problem
+from jqr.linalg.cholesky import CholeskyFactor, factorise
 from jqr.linalg.gram import gram
 
-_CAUTION = 0.99  # The share of the way to a bound that a step may go.
+_FRACTION_TO_BOUNDARY = 0.99  # A step stops this share of the way to a bound, to stay interior.
+_LEAST_START_SLACK = 0.12  # Multipliers start this far inside their bounds, or steps are short.
+_DUAL_TOLERANCE_POWER = 0.75  # The dual equations lose more to rounding than the gap does.
+
+# The rest are powers of eps, and are relative to the spread of y.
+_LEAST_THETA_POWER = 0.25  # The size that a theta of zero counts as, in scaling the dual error.
+_LEAST_START_POWER = 0.5  # The parts of a residual start at least this far from zero.
+_DUAL_REGULARISATION_POWER = 0.4  # It keeps the equations' digits, and moves no solution.
+_PRIMAL_REGULARISATION_POWER = 0.6  # Along a tie, rounding would otherwise move theta.
+_LEAST_TARGET_POWER = 1.25  # Complementarity below this is past what the gap can show.
 
 
-class Program(NamedTuple):
+class QuadraticProgram(NamedTuple):
+    """One exact fit.
+
+    Attributes:
+        problem, tau, lambdas: What is minimised.
+        aliased: (coordinates,). Those held at 0.
+        spread: The spread of y, which scales the tolerances.
+        score_bound: (coordinates,). A bound on |Z'(weight multiplier)|, which scales its error.
+        outside: (coordinates,). That sum over rows left out because their signs are known.
+    """
+
     problem: Problem
     tau: Array
     lambdas: Array
-    dropped: Array
-    distance: Array  # The spread of y,
-    reach: Array  # and a bound on each coordinate's score. They scale the tolerances.
-    outside: Array  # Z'(weight multiplier) over rows that are left out, their signs being known.
+    aliased: Array
+    spread: Array
+    score_bound: Array
+    outside: Array
 
     def errors(self, theta: Array, residual: Array, multipliers: Array) -> tuple[Array, Array]:
-        """The duality gap beyond the rounding of y, as a share; and the dual equations' error."""
+        """The relative duality gap beyond the rounding of y, and the dual equations' error."""
         design, penalty, y, weight = self.problem
         eps = jnp.finfo(theta.dtype).eps
-        spent = weight * QUANTILE.value(residual, self.tau)
-        pull = 2 * penalty.times(self.lambdas, theta)
-        gap = (spent - weight * (multipliers * residual + 4 * eps * (abs(y) + self.distance))).sum()
-        stiffness = 2 * matmul(self.lambdas, penalty.diagonals)
-        size = self.reach + stiffness * (abs(theta) + eps**0.25 * self.distance)
-        error = abs(design.collect(weight * multipliers) + self.outside - pull) / size
-        share = jnp.where(gap <= 0, 0, gap / (spent.sum() + (pull * theta).sum() / 2))
-        return share, jnp.where(self.dropped | (size == 0), 0, error).max()
+        losses = weight * QUANTILE.value(residual, self.tau)
+        penalty_gradient = 2 * penalty.times(self.lambdas, theta)
+        rounding = 4 * eps * (jnp.abs(y) + self.spread)
+        gap = (losses - weight * (multipliers * residual + rounding)).sum()
+        objective = losses.sum() + (penalty_gradient * theta).sum() / 2
+        theta_size = abs(theta) + eps**_LEAST_THETA_POWER * self.spread
+        size = self.score_bound + 2 * matmul(self.lambdas, penalty.diagonals) * theta_size
+        score = design.transpose_times(multipliers * weight) + self.outside
+        dual_error = jnp.where(self.aliased | (size == 0), 0, abs(score - penalty_gradient) / size)
+        return jnp.where(gap <= 0, 0, gap / objective), dual_error.max()
 
 
-class Vertex(NamedTuple):
+class PrimalDual(NamedTuple):
+    """What the method found.
+
+    Attributes:
+        theta: (coordinates,).
+        multipliers: (rows,).
+        curvature: (rows,). The derivative of each multiplier in its residual along the central
+            path. It is large in rows that the fit interpolates, and near 0 in the others.
+        solved: Whether the tolerance was met.
+    """
+
     theta: Array
     multipliers: Array
-    stiffness: Array  # How a multiplier answers its residual: large on the fit, and else near 0.
+    curvature: Array
     solved: Array
 
 
-class _Point(NamedTuple):
+class _Iterate(NamedTuple):
+    """A point, or a direction. At a feasible point, residual = above - below."""
+
     theta: Array
     residual: Array
     above: Array
     below: Array
-    head: Array  # tau minus the multiplier,
-    foot: Array  # and the multiplier minus tau - 1.
+    upper_slack: Array  # tau - multiplier.
+    lower_slack: Array  # multiplier - (tau - 1).
 
-    def moved(self, step: "_Point", primal: Array, dual: Array) -> "_Point":
-        lengths = [primal] * 4 + [dual] * 2
-        return _Point(*(a + length * b for a, b, length in zip(self, step, lengths, strict=True)))
+    def complementarity(self) -> Array:
+        return (self.above * self.upper_slack + self.below * self.lower_slack) / 2
 
-    def slack(self) -> Array:
-        return (self.above * self.head + self.below * self.foot) / 2
-
-    def stiffness(self, distance: Array) -> Array:
-        # The floor keeps the equations' digits. It slows each multiplier, and moves no solution.
-        floor = jnp.finfo(self.theta.dtype).eps ** 0.4 * distance
-        return 1 / (self.above / self.head + self.below / self.foot + floor)
+    def curvature(self, spread: Array) -> Array:
+        floor = jnp.finfo(self.theta.dtype).eps ** _DUAL_REGULARISATION_POWER * spread
+        return 1 / (self.above / self.upper_slack + self.below / self.lower_slack + floor)
 
 
-class _State(NamedTuple):
-    point: _Point
+class _NewtonStep(NamedTuple):
+    direction: _Iterate
+    primal_length: Array
+    dual_length: Array
+
+    def taken_from(self, point: _Iterate) -> _Iterate:
+        primal, dual = self.primal_length, self.dual_length
+        lengths = _Iterate(primal, primal, primal, primal, upper_slack=dual, lower_slack=dual)
+        parts = zip(point, self.direction, lengths, strict=True)
+        return _Iterate(*(start + length * change for start, change, length in parts))
+
+
+class _InteriorPointState(NamedTuple):
+    point: _Iterate
     solved: Array
-    sound: Array
+    finite: Array
     steps: Array
 
 
-def _start(program: Program, theta: Array) -> _Point:
+def _start(program: QuadraticProgram, theta: Array) -> _Iterate:
+    """An interior point with equal multipliers, which balance the rows outside if they can."""
     problem, eps = program.problem, jnp.finfo(theta.dtype).eps
-    residual = problem.y - problem.design.times(theta)
-    room = problem.mean(jnp.sqrt(abs(residual))) ** 2 + eps**0.5 * program.distance
-    # Equal multipliers that balance the rows outside, as far as they can while well inside bounds.
-    head = jnp.clip(program.tau + program.outside[0] / problem.weight.sum(), 0.12, 0.88)
-    above = jnp.maximum(residual, 0) + room * (1 - head)
-    below = jnp.maximum(-residual, 0) + room * head
-    heads = jnp.full_like(residual, head)
-    return _Point(theta, residual, above, below, heads, 1 - heads)
+    residual = problem.residual(theta)
+    margin = problem.mean(jnp.sqrt(abs(residual))) ** 2 + eps**_LEAST_START_POWER * program.spread
+    slack = program.tau + program.outside[0] / problem.weight.sum()
+    slack = jnp.clip(slack, _LEAST_START_SLACK, 1 - _LEAST_START_SLACK)
+    above = jnp.maximum(residual, 0) + margin * (1 - slack)
+    below = jnp.maximum(-residual, 0) + margin * slack
+    slacks = jnp.full_like(residual, slack)
+    return _Iterate(theta, residual, above, below, slacks, 1 - slacks)
 
 
-def _direction(
-    program: Program, point: _Point, factor: Factor, up: Array, down: Array
-) -> tuple[_Point, Array, Array]:
-    """Toward above head = `up` and below foot = `down`, with the longest steps allowed."""
+def _newton_step(
+    program: QuadraticProgram,
+    point: _Iterate,
+    factor: CholeskyFactor,
+    upper_target: Array,
+    lower_target: Array,
+) -> _NewtonStep:
+    """The step toward above upper_slack = `upper_target` and below lower_slack = `lower_target`."""
     design, penalty, _, weight = program.problem
-    theta, residual, above, below, head, foot = point
-    stiffness = point.stiffness(program.distance)
-    target = residual - up / head + down / foot
-    score = design.collect(weight * (stiffness * target + program.tau - head)) + program.outside
-    change = factor.solve(score - 2 * penalty.times(program.lambdas, theta))
-    move = design.times(change)
-    rise = stiffness * (target - move)
-    parts = (up + above * rise) / head - above, (down - below * rise) / foot - below, -rise, rise
-    step = _Point(change, -move, *(jnp.where(weight > 0, values, 0) for values in parts))
+    theta, residual, above, below, upper, lower = point
+    curvature = point.curvature(program.spread)
+    working_residual = residual - upper_target / upper + lower_target / lower
+    score = design.transpose_times((curvature * working_residual + program.tau - upper) * weight)
+    theta_change = factor.solve(score + program.outside - 2 * penalty.times(program.lambdas, theta))
+    fit_change = design.times(theta_change)
+    multiplier_change = curvature * (working_residual - fit_change)
+
+    def if_used(change: Array) -> Array:
+        return jnp.where(weight > 0, change, 0)
 
     def longest(first: Array, second: Array) -> Array:
-        return 1 / jnp.maximum(jnp.maximum(-first, -second).max() / _CAUTION, 1)
+        """The length, up to 1, that keeps values with these relative changes positive."""
+        return 1 / jnp.maximum(jnp.maximum(-first, -second).max() / _FRACTION_TO_BOUNDARY, 1)
 
-    primal = longest(step.above / above, step.below / below)
-    dual = longest(step.head / head, step.foot / foot)
-    if len(program.lambdas):  # A penalty ties theta to the multipliers.
+    direction = _Iterate(
+        theta=theta_change,
+        residual=-fit_change,
+        above=if_used((upper_target + above * multiplier_change) / upper - above),
+        below=if_used((lower_target - below * multiplier_change) / lower - below),
+        upper_slack=if_used(-multiplier_change),
+        lower_slack=if_used(multiplier_change),
+    )
+    primal = longest(direction.above / above, direction.below / below)
+    dual = longest(direction.upper_slack / upper, direction.lower_slack / lower)
+    if len(program.lambdas):  # A penalty puts theta in the dual equations, so both need one length.
         primal = dual = jnp.minimum(primal, dual)
-    return step, primal, dual
+    return _NewtonStep(direction, primal, dual)
 
 
-def _step(program: Program, point: _Point) -> _Point:
-    """A trial step toward no slack at all says how much to aim for, and what to correct."""
-    problem, distance = program.problem, program.distance
+def _predict_and_correct(program: QuadraticProgram, point: _Iterate) -> _Iterate:
+    """One iteration. The predictor sets the centring target and the second-order correction."""
+    problem, spread = program.problem, program.spread
     design, penalty, y, weight = problem
     eps, zero = jnp.finfo(y.dtype).eps, jnp.zeros_like(y)
-    # Along a tie nothing else holds theta, and rounding would move it.
-    matrix = gram(design, weight * (point.stiffness(distance) + eps**0.6 / distance))
-    factor = factorise(matrix, penalty, program.lambdas, program.dropped)
-    trial, primal, dual = _direction(program, point, factor, zero, zero)
-    slack = problem.mean(point.slack())
-    aim = slack * (problem.mean(point.moved(trial, primal, dual).slack()) / slack) ** 3
-    aim = jnp.maximum(aim, eps**1.25 * distance)
-    up, down = aim - trial.above * trial.head, aim - trial.below * trial.foot
-    new = point.moved(*_direction(program, point, factor, up, down))
-    return new._replace(residual=y - design.times(new.theta))  # Or rounding would add up.
+    curvature = point.curvature(spread) + eps**_PRIMAL_REGULARISATION_POWER / spread
+    factor = factorise(gram(design, weight * curvature), penalty, program.lambdas, program.aliased)
+    predictor = _newton_step(program, point, factor, zero, zero)
+    current = problem.mean(point.complementarity())
+    predicted = problem.mean(predictor.taken_from(point).complementarity())
+    target = jnp.maximum(current * (predicted / current) ** 3, eps**_LEAST_TARGET_POWER * spread)
+    change = predictor.direction
+    upper_target = target - change.above * change.upper_slack
+    lower_target = target - change.below * change.lower_slack
+    new = _newton_step(program, point, factor, upper_target, lower_target).taken_from(point)
+    return new._replace(residual=problem.residual(new.theta))  # Otherwise rounding would add up.
 
 
-def solve(program: Program, theta: Array, steps: int, tolerance: Array | float) -> Vertex:
-    """From any theta, until the duality gap is within `tolerance` of the objective."""
+def solve(program: QuadraticProgram, theta: Array, max_steps: int, tolerance: Array) -> PrimalDual:
+    """Iterate from any theta until the relative duality gap is within `tolerance`."""
 
-    def advance(now: _State) -> _State:
-        new = _step(program, now.point)
-        gap, error = program.errors(new.theta, new.residual, program.tau - new.head)
-        sound, solved = jnp.isfinite(gap + error), (gap <= tolerance) & (error <= tolerance**0.75)
-        return _State(choose(sound, new, now.point), solved, sound, now.steps + 1)
+    def advance(state: _InteriorPointState) -> _InteriorPointState:
+        new = _predict_and_correct(program, state.point)
+        gap, dual_error = program.errors(new.theta, new.residual, program.tau - new.upper_slack)
+        finite = jnp.isfinite(gap + dual_error)
+        solved = (gap <= tolerance) & (dual_error <= tolerance**_DUAL_TOLERANCE_POWER)
+        return _InteriorPointState(
+            choose(finite, new, state.point), solved, finite, state.steps + 1
+        )
 
-    start = _State(_start(program, theta), jnp.array(False), jnp.array(True), jnp.int32(0))
-    end = lax.while_loop(lambda now: ~now.solved & now.sound & (now.steps < steps), advance, start)
-    multipliers, stiffness = program.tau - end.point.head, end.point.stiffness(program.distance)
-    return Vertex(end.point.theta, multipliers, stiffness, end.solved)
+    def unfinished(state: _InteriorPointState) -> Array:
+        return ~state.solved & state.finite & (state.steps < max_steps)
+
+    first = _start(program, theta)
+    start = _InteriorPointState(first, jnp.array(False), jnp.array(True), jnp.int32(0))
+    end = lax.while_loop(unfinished, advance, start)
+    multipliers = program.tau - end.point.upper_slack
+    return PrimalDual(end.point.theta, multipliers, end.point.curvature(program.spread), end.solved)

@@ -9,42 +9,67 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jqr.additive.problem import Problem
 from jqr.core.arrays import matmul
+from jqr.core.dispatch import FloatArray
 from jqr.core.losses import Loss
-from jqr.linalg.blocks import Blocks
-from jqr.linalg.cholesky import Factor
-from jqr.linalg.design import Penalty, Problem
+from jqr.linalg.blocks import BlockMatrix
+from jqr.linalg.cholesky import CholeskyFactor
+from jqr.linalg.penalty import Penalty
 
 _LONGEST_STEP, _RANGE = 3.0, 25.0  # In log lambda: one step, and all of them.
-_MAX_STEPS = 60
-_GAIN = 2e-3  # Tuning stops once a step promises less than this, in units of a log likelihood.
+_WIDTH_STEPS = (
+    -1.5,
+    1.0,
+)  # The limits on a step in log width, within which Newton's method keeps up.
+_LEAST_STEPS, _MAX_STEPS = 2, 60  # In the first steps, theta is too rough to judge by.
+_STEP_GROWTH = 1.3  # A halved step size recovers by this factor: less than 2, so that cycles end.
+# Tuning stops once a step promises less than this, in units of a log likelihood. Schall's iteration
+# goes further, since it is compared with other programs.
+_LEAST_GAIN, _LEAST_SCHALL_GAIN = 2e-3, 2e-6
+_LEAST_SHARE = 0.05  # The floor on a share that is divided by.
+_NEVER_NEGLIGIBLE = 1e30  # The gradient for a given width, which has to be reached.
 # A quantile's scale is estimated from a density, and erring high costs less than erring low.
-_CAUTION = 1.1
+_SCALE_INFLATION = 1.1
+_WIDTH_FACTOR, _MOST_RELATIVE_WIDTH = (
+    0.7,
+    0.25,
+)  # experiments/additive_accuracy.py judges all three.
 
 
-class Member(NamedTuple):
-    """What to fit. Lambdas or a width of None are to be chosen."""
+class FitSettings(NamedTuple):
+    """The options of one fit, or of a batch. Lambdas or a width of None are to be chosen."""
 
+    tau: FloatArray
+    lambdas: FloatArray | None
+    width: FloatArray | None
+
+
+class LossPoint(NamedTuple):
+    """The arguments of a `Loss`'s value, score and curvature."""
+
+    residual: Array
     tau: Array
-    lambdas: Array | None
-    width: Array | None
+    width: Array
 
 
-class Progress(NamedTuple):
+class CurrentFit(NamedTuple):
+    """Where Newton's method stands after `steps` steps. `edf` is by coordinate."""
+
     theta: Array
     residual: Array
-    factor: Factor
-    freedom: Array
+    factor: CholeskyFactor
+    edf: Array
     steps: Array
 
 
-class Tuner(NamedTuple):
-    """Log lambdas with the log width last, and what steers their steps."""
+class TuningState(NamedTuple):
+    """The smoothing parameters. Each vector has the log lambdas, and then the log width."""
 
     logs: Array
     origin: Array
-    pace: Array  # Halved whenever a step turns back, which ends any cycle.
-    last: Array
+    step_size: Array  # Halved whenever a step turns back, which ends any cycle.
+    last_step: Array
     active: Array
 
     @property
@@ -56,15 +81,15 @@ class Tuner(NamedTuple):
         return jnp.exp(self.logs[-1])
 
     @staticmethod
-    def first(penalty: Penalty, loss: Loss, member: Member, distance: Array) -> "Tuner":
+    def first(penalty: Penalty, loss: Loss, settings: FitSettings, spread: Array) -> "TuningState":
         """Even a given width is approached from a wide one, which Newton's method needs."""
-        zero = jnp.zeros(len(penalty.diagonals) + 1, distance.dtype)
-        width = distance if member.width is None else jnp.maximum(distance, member.width)
-        active = jnp.array(loss.kinked or member.lambdas is None)
-        return Tuner(zero.at[-1].set(jnp.log(width)), zero, zero + 1, zero, active)
+        zero = jnp.zeros(len(penalty.diagonals) + 1, spread.dtype)
+        width = spread if settings.width is None else jnp.maximum(spread, settings.width)
+        active = jnp.array(loss.kinked or settings.lambdas is None)
+        return TuningState(zero.at[-1].set(jnp.log(width)), zero, zero + 1, zero, active)
 
-    def started(self, gram: Blocks, penalty: Penalty) -> "Tuner":
-        """With lambdas that halve the typical coordinate. A stiff start could miss detail."""
+    def with_starting_lambdas(self, gram: BlockMatrix, penalty: Penalty) -> "TuningState":
+        """With lambdas that halve the typical coordinate. Larger ones could miss detail."""
         data = gram.diagonal()[None]
         both = (penalty.diagonals > 0) & (data > 0)
         logs = jnp.where(both, jnp.log(data / (2 * penalty.diagonals)), 0).sum(1)
@@ -72,35 +97,40 @@ class Tuner(NamedTuple):
         return self._replace(logs=logs, origin=logs)
 
 
-def left_out(
-    problem: Problem, loss: Loss, at: tuple[Array, Array, Array], gain: Array, least: float
-) -> Array:
-    """The residuals of `at` as one Newton step finds them, were each row left out.
+def leave_one_out(
+    problem: Problem, loss: Loss, point: LossPoint, influence: Array, least: float
+) -> LossPoint:
+    """The point with each residual as one Newton step finds it, were its row left out.
 
-    `gain` is how far a row's fit moves for a unit of its score. One minus its leverage is kept
-    from falling below `least`.
+    `influence` is z_i' H^-1 z_i. One minus the leverage is kept from falling below `least`.
     """
-    room = jnp.maximum(1 - problem.weight * loss.curvature(*at) * gain, least)
-    return at[0] + problem.weight * loss.score(*at) * gain / room
+    one_minus_leverage = jnp.maximum(1 - problem.weight * loss.curvature(*point) * influence, least)
+    shift = problem.weight * loss.score(*point) * influence / one_minus_leverage
+    return point._replace(residual=point.residual + shift)
 
 
-def noise(
-    problem: Problem, loss: Loss, at: tuple[Array, Array, Array], edf: Array
-) -> tuple[Array, Array]:
-    """The loss's mean curvature and its calibrated scale, at the residuals, level and width `at`.
+class NoiseEstimate(NamedTuple):
+    curvature: Array  # The mean of rho''. For a quantile it is the density of the residuals at 0.
+    scale: Array  # The mean of rho'^2, over that.
+
+
+def estimate_noise(problem: Problem, loss: Loss, point: LossPoint, edf: Array) -> NoiseEstimate:
+    """The loss's mean curvature and its calibrated scale.
 
     With that scale the inverse Hessian is as wide as the sandwich; at level 0.5 of the squared loss
     it is REML's. Residuals are moved to where they would be were their row, of the mean leverage,
     left out.
     """
-    slope, held = loss.score(*at), (problem.weight * loss.curvature(*at)).sum()
-    outside = at[0] + problem.weight * slope * edf / (held * _room(problem, edf)), *at[1:]
-    curvature = problem.mean(loss.curvature(*outside))
-    return curvature, problem.mean(problem.weight * slope * loss.score(*outside)) / curvature
+    score, total_curvature = loss.score(*point), (problem.weight * loss.curvature(*point)).sum()
+    shift = problem.weight * score * edf / (total_curvature * _one_minus_leverage(problem, edf))
+    left_out = point._replace(residual=point.residual + shift)
+    curvature = problem.mean(loss.curvature(*left_out))
+    variance = problem.mean(problem.weight * score * loss.score(*left_out))
+    return NoiseEstimate(curvature, variance / curvature)
 
 
-def _room(problem: Problem, edf: Array) -> Array:
-    return jnp.maximum(1 - edf / problem.rows, 0.05)
+def _one_minus_leverage(problem: Problem, edf: Array) -> Array:
+    return jnp.maximum(1 - edf / problem.effective_rows, _LEAST_SHARE)
 
 
 def _best_width(problem: Problem, density: Array, tau: Array, edf: Array) -> Array:
@@ -108,53 +138,60 @@ def _best_width(problem: Problem, density: Array, tau: Array, edf: Array) -> Arr
 
     The bias depends on the density's slope, which is taken to be that of an exponential tail.
     """
-    relative = (0.7 * edf / problem.rows * jnp.minimum(tau, 1 - tau) ** 2) ** (1 / 3)
-    return jnp.minimum(relative, 0.25) / density
+    cubed = _WIDTH_FACTOR * edf / problem.effective_rows * jnp.minimum(tau, 1 - tau) ** 2
+    return jnp.minimum(cubed ** (1 / 3), _MOST_RELATIVE_WIDTH) / density
 
 
 def _lambda_step(
-    penalty: Penalty, fit: Progress, lambdas: Array, scale: Array
+    penalty: Penalty, fit: CurrentFit, lambdas: Array, scale: Array
 ) -> tuple[Array, Array]:
     """A step in log lambda, and the criterion's gradient.
 
     The step of Fellner and Schall is too short by the share of a term's signal that its penalty
     leaves. Dividing by that share makes it Newton's, with the average information as curvature.
     """
-    pulls = lambdas[:, None] * penalty.each(fit.theta)
-    roughness = (pulls * fit.theta[None]).sum(1)
-    allowed = jnp.maximum(matmul(penalty.shares(lambdas), fit.freedom), 0) / 2
-    share = jnp.clip(1 - 2 * (fit.factor.forward(pulls.T) ** 2).sum(0) / roughness, 0.05, 1)
-    step = jnp.nan_to_num(jnp.log(allowed * scale / roughness) / share)
-    gradient = jnp.nan_to_num(roughness / scale - allowed, posinf=1.0)
+    products = lambdas[:, None] * penalty.each_times(fit.theta)
+    roughness = (products * fit.theta[None]).sum(1)
+    half_edf = jnp.maximum(matmul(penalty.shares(lambdas), fit.edf), 0) / 2
+    share = 1 - 2 * (fit.factor.forward(products.T) ** 2).sum(0) / roughness
+    step = jnp.nan_to_num(jnp.log(half_edf * scale / roughness) / jnp.clip(share, _LEAST_SHARE, 1))
+    gradient = jnp.nan_to_num(roughness / scale - half_edf, posinf=1.0)
     return jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), gradient
 
 
-def retune(
-    problem: Problem, loss: Loss, member: Member, tuner: Tuner, fit: Progress, calibrated: bool
-) -> Tuner:
-    logs, origin, pace, last, _ = tuner
-    at, eps = (fit.residual, member.tau, tuner.width), jnp.finfo(logs.dtype).eps
+def update(
+    problem: Problem,
+    loss: Loss,
+    settings: FitSettings,
+    tuning: TuningState,
+    fit: CurrentFit,
+    calibrated: bool,
+) -> TuningState:
+    """One step of the smoothing parameters that were not given."""
+    logs, origin, step_size, last_step, _ = tuning
+    point = LossPoint(fit.residual, jnp.asarray(settings.tau), tuning.width)
+    eps, edf = jnp.finfo(logs.dtype).eps, fit.edf.sum()
     step = gradient = jnp.zeros_like(logs)
-    reach = jnp.full_like(logs, _RANGE).at[-1].set(jnp.inf)
-    edf = fit.freedom.sum()
-    curvature, scale = noise(problem, loss, at, edf)
+    limit = jnp.full_like(logs, _RANGE).at[-1].set(jnp.inf)
+    curvature, scale = estimate_noise(problem, loss, point, edf)
     if not calibrated:  # Schall's scale takes the loss for a log likelihood.
-        scale = loss.power * problem.mean(loss.value(*at)) / _room(problem, edf)
+        scale = loss.power * problem.mean(loss.value(*point)) / _one_minus_leverage(problem, edf)
     elif loss.kinked:
-        scale *= _CAUTION
-    if member.lambdas is None:
-        found = _lambda_step(problem.penalty, fit, tuner.lambdas, scale)
+        scale *= _SCALE_INFLATION
+    if settings.lambdas is None:
+        found = _lambda_step(problem.penalty, fit, tuning.lambdas, scale)
         step, gradient = (jnp.pad(values, (0, 1)) for values in found)
     if loss.kinked:
-        best = _best_width(problem, curvature, member.tau, edf)
-        goal = best if member.width is None else member.width
-        move = jnp.clip(jnp.nan_to_num(jnp.log(goal / tuner.width)), -1.5, 1)
+        best, chosen = _best_width(problem, curvature, point.tau, edf), settings.width is None
+        goal = best if settings.width is None else settings.width
+        move = jnp.clip(jnp.nan_to_num(jnp.log(goal / tuning.width)), *_WIDTH_STEPS)
         step = step.at[-1].set(move)
-        gradient = gradient.at[-1].set(move if member.width is None else 1e30)  # It must arrive.
-        reach = reach.at[-1].set(-jnp.log(eps) / 2 if member.width is None else jnp.inf)
-    pace = jnp.where(step * last < 0, pace / 2, jnp.minimum(1.3 * pace, 1))
-    step = jnp.clip(logs + pace * step - origin, -reach, reach) + origin - logs
-    promise = jnp.where(abs(step) > 64 * eps, abs(step * gradient), 0).max()
-    active = (promise > _GAIN * (1 if calibrated else 1e-3)) & (fit.steps < _MAX_STEPS)
-    active |= fit.steps < 2  # Until then theta is too rough to judge by.
-    return Tuner(jnp.where(active, logs + step, logs), origin, pace, step, active)
+        gradient = gradient.at[-1].set(move if chosen else _NEVER_NEGLIGIBLE)
+        limit = limit.at[-1].set(-jnp.log(eps) / 2 if chosen else jnp.inf)
+    turned = step * last_step < 0
+    step_size = jnp.where(turned, step_size / 2, jnp.minimum(_STEP_GROWTH * step_size, 1))
+    step = jnp.clip(logs + step_size * step - origin, -limit, limit) + origin - logs
+    gain = jnp.where(abs(step) > 64 * eps, abs(step * gradient), 0).max()
+    active = (gain > (_LEAST_GAIN if calibrated else _LEAST_SCHALL_GAIN)) & (fit.steps < _MAX_STEPS)
+    active |= fit.steps < _LEAST_STEPS
+    return TuningState(jnp.where(active, logs + step, logs), origin, step_size, step, active)

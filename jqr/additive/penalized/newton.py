@@ -1,4 +1,4 @@
-"""Newton's method for a smooth loss plus penalties, tuning lambdas and width as it goes."""
+"""Damped Newton's method for a smooth loss plus penalties, tuning lambdas and width as it goes."""
 
 from functools import partial
 from typing import NamedTuple
@@ -9,152 +9,195 @@ from jax import Array, lax
 
 from jqr.additive.engine import Solution
 from jqr.additive.penalized import marginal_likelihood
-from jqr.additive.penalized.marginal_likelihood import Member, Tuner
+from jqr.additive.penalized.marginal_likelihood import (
+    CurrentFit,
+    FitSettings,
+    LossPoint,
+    TuningState,
+)
+from jqr.additive.problem import Problem
 from jqr.core.arrays import choose
 from jqr.core.losses import Loss
-from jqr.linalg import blocks
-from jqr.linalg.blocks import Blocks
-from jqr.linalg.cholesky import aliased, factorise
-from jqr.linalg.design import Problem
-from jqr.linalg.gram import Sums
+from jqr.linalg.blocks import BlockMatrix, edf_by_coordinate
+from jqr.linalg.cholesky import factorise, find_aliased
+from jqr.linalg.gram import CrossProducts
 
-_MAX_STEPS, _MAX_TRIES = 300, 20
+_MAX_STEPS, _MAX_LINE_STEPS = 300, 20  # Far above the usual counts, of about ten and one.
+_WOLFE = 0.25  # The share of the first slope that a line search may leave: the strong Wolfe rule.
+# A line search trusts Newton's guess up to this many times the length. Otherwise it bisects
+# geometrically, with a missing end of its bracket taken to lie within the other two factors.
+_MOST_GROWTH, _OPEN_UPPER_END, _BACKTRACK = 4, 16, 8
+# As in Levenberg and Marquardt's method, damping rises after a step that had to be cut to under
+# half, and falls after any other. Its floor keeps H regular where few rows have curvature.
+_FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_RISE, _DAMPING_FALL = 0.1, 1e-6, 30, 0.03
 
 
-class _State(NamedTuple):
+class _AdditiveNewtonState(NamedTuple):
     theta: Array
-    curvature: Array  # Each row's, times its weight, as it stands in
-    sums: Sums  # these.
-    dropped: Array
-    freedom: Array
-    tuner: Tuner
+    curvature: Array  # Each row's, times its weight.
+    products: CrossProducts  # Of the design, weighted by `curvature`.
+    aliased: Array
+    edf: Array
+    tuning: TuningState
     damping: Array  # The share of a safe bound on the curvature that is added to it.
     steps: Array
     converged: Array
 
 
-class _Bracket(NamedTuple):
+class _StepBracket(NamedTuple):
     length: Array
     low: Array
     high: Array
-    tries: Array
+    steps: Array
     done: Array
 
 
-def spread(problem: Problem) -> tuple[Array, Array]:
-    """A centre of y and a positive distance from it, on neither of which an outlier pulls far."""
-    y = problem.y
-    scale = problem.mean(jnp.sqrt(abs(y - problem.mean(y)))) ** 2
-    near = 1 / (abs(y - problem.mean(y)) + scale + jnp.finfo(y.dtype).tiny ** 0.5)
-    centre = problem.mean(y * near) / problem.mean(near)
-    scale = problem.mean(jnp.sqrt(abs(y - centre))) ** 2
-    eps = jnp.finfo(y.dtype).eps
-    return centre, jnp.where(scale > 8 * eps * abs(centre), scale, eps**0.5)
+def location_and_spread(problem: Problem) -> tuple[Array, Array]:
+    """A centre of y and a positive spread about it, on which an outlier has little influence."""
+    y, limits = jnp.asarray(problem.y), jnp.finfo(problem.y.dtype)
+    deviation = abs(y - problem.mean(y))
+    closeness = 1 / (deviation + problem.mean(jnp.sqrt(deviation)) ** 2 + limits.tiny**0.5)
+    location = problem.mean(y * closeness) / problem.mean(closeness)
+    spread = problem.mean(jnp.sqrt(abs(y - location))) ** 2
+    return location, jnp.where(spread > 8 * limits.eps * abs(location), spread, limits.eps**0.5)
 
 
 def _line_search(
-    problem: Problem, loss: Loss, at: tuple[Array, ...], move: Array, fall: Array, bend: Array
+    problem: Problem,
+    loss: Loss,
+    point: LossPoint,
+    fit_change: Array,
+    descent: Array,
+    penalty_curvature: Array,
 ) -> Array:
-    """A step length at which little of the rate of descent, `fall`, is left.
+    """A step length that nearly minimises the objective along a direction.
 
-    `move` is the step's change to the fit, and `bend` the penalty's second derivative along it.
+    Args:
+        fit_change: (rows,). Z times the direction.
+        descent: Minus the objective's derivative along it, at length 0. If 0, the length is 1.
+        penalty_curvature: The penalty's second derivative along it.
     """
-    residual, tau, width = at
-    pull, slope = problem.weight * move, loss.score(*at)
+    weighted_change, first_score = problem.weight * fit_change, loss.score(*point)
 
-    def search(now: _Bracket) -> _Bracket:
-        length, low, high, tries, _ = now
-        there = residual - length * move, tau, width
-        left = fall + (pull * (loss.score(*there) - slope)).sum() - length * bend
-        guess = length + left / ((pull * move * loss.curvature(*there)).sum() + bend)
-        low, high = jnp.where(left > 0, length, low), jnp.where(left > 0, high, length)
-        middle = jnp.where(low > 0, jnp.sqrt(low * jnp.minimum(high, 16 * low)), high / 8)
-        guess = jnp.where((low < guess) & (guess < jnp.minimum(high, 4 * length)), guess, middle)
-        done = ~(abs(left) > 0.25 * fall) | (tries >= _MAX_TRIES)
-        return _Bracket(jnp.where(done, length, guess), low, high, tries + 1, done)
+    def refine(bracket: _StepBracket) -> _StepBracket:
+        length, low, high, steps, _ = bracket
+        there = point._replace(residual=point.residual - length * fit_change)
+        remaining = descent + (weighted_change * (loss.score(*there) - first_score)).sum()
+        remaining -= length * penalty_curvature
+        curvature = (weighted_change * fit_change * loss.curvature(*there)).sum()
+        guess = length + remaining / (curvature + penalty_curvature)
+        low, high = jnp.where(remaining > 0, length, low), jnp.where(remaining > 0, high, length)
+        middle = jnp.sqrt(low * jnp.minimum(high, _OPEN_UPPER_END * low))
+        trusted = (low < guess) & (guess < jnp.minimum(high, _MOST_GROWTH * length))
+        guess = jnp.where(trusted, guess, jnp.where(low > 0, middle, high / _BACKTRACK))
+        done = ~(abs(remaining) > _WOLFE * descent) | (steps >= _MAX_LINE_STEPS)
+        return _StepBracket(jnp.where(done, length, guess), low, high, steps + 1, done)
 
-    one = jnp.ones_like(fall)
-    start = _Bracket(one, 0 * one, jnp.inf * one, jnp.int32(0), ~(fall > 0))
-    return lax.while_loop(lambda now: ~now.done, search, start).length
+    one = jnp.ones_like(descent)
+    start = _StepBracket(one, 0 * one, jnp.inf * one, jnp.int32(0), ~(descent > 0))
+    return lax.while_loop(lambda bracket: ~bracket.done, refine, start).length
 
 
-def _reweighted(problem: Problem, loss: Loss, at: tuple[Array, ...], now: _State) -> _State:
+def _reweighted(
+    problem: Problem, loss: Loss, point: LossPoint, state: _AdditiveNewtonState
+) -> _AdditiveNewtonState:
+    """The state with the curvatures and cross products of this point."""
     design = problem.design
     if loss.piecewise_quadratic:  # Only a row that has changed sides has a new curvature.
-        curvature = problem.weight * loss.curvature(*at)
-        sums = now.sums.changed(design, curvature - now.curvature)
+        curvature = loss.curvature(*point) * problem.weight
+        products = state.products.updated(design, curvature - state.curvature)
     else:
-        curvature = problem.weight * (loss.curvature(*at) + now.damping * loss.curvature_bound(*at))
-        sums = Sums.empty(design).added(design, curvature)
-    return now._replace(curvature=curvature, sums=sums)
+        damped = loss.curvature(*point) + state.damping * loss.curvature_bound(*point)
+        curvature = damped * problem.weight
+        products = CrossProducts.zeros(design).plus_rows(design, curvature)
+    return state._replace(curvature=curvature, products=products)
 
 
 @partial(jax.jit, static_argnames=("loss", "calibrated"))
-def solve(problem: Problem, member: Member, *, loss: Loss, calibrated: bool = True) -> Solution:
-    """Minimise the loss plus penalties. Each factorisation serves a step of theta and of tuning."""
-    design, penalty, y, weight = problem = problem.chained()
-    eps = jnp.finfo(y.dtype).eps
-    centre, distance = spread(problem)
+def solve(
+    problem: Problem, settings: FitSettings, *, loss: Loss, calibrated: bool = True
+) -> Solution:
+    """Minimise the loss plus penalties for one fit, choosing the settings that are None.
 
-    def begin(now: _State, gram: Blocks) -> tuple[Array, Tuner]:
-        return aliased(gram, design, penalty), now.tuner.started(gram, penalty)
+    Each factorisation serves one step of theta and one of the smoothing parameters. The method
+    stops when those have settled and the Newton decrement is at the level of rounding.
+    """
+    design, penalty, y, weight = problem = problem.with_banded_field()
+    eps, tau = jnp.finfo(y.dtype).eps, jnp.asarray(settings.tau)
+    location, spread = location_and_spread(problem)
 
-    def advance(now: _State) -> _State:
-        residual = y - design.times(now.theta)
-        at = residual, member.tau, now.tuner.width
-        now = _reweighted(problem, loss, at, now)
-        gram = now.sums.gram(design)
-        dropped, tuner = lax.cond(
-            now.steps == 0, begin, lambda now, _: (now.dropped, now.tuner), now, gram
+    def lambdas_of(tuning: TuningState) -> Array:
+        return tuning.lambdas if settings.lambdas is None else jnp.asarray(settings.lambdas)
+
+    def initialise(state: _AdditiveNewtonState, gram: BlockMatrix) -> tuple[Array, TuningState]:
+        tuning = state.tuning.with_starting_lambdas(gram, penalty)
+        return find_aliased(gram, design, penalty), tuning
+
+    def advance(state: _AdditiveNewtonState) -> _AdditiveNewtonState:
+        residual = problem.residual(state.theta)
+        point = LossPoint(residual, tau, state.tuning.width)
+        state = _reweighted(problem, loss, point, state)
+        gram = state.products.gram(design)
+        aliased, tuning = lax.cond(
+            state.steps == 0,
+            initialise,
+            lambda state, _: (state.aliased, state.tuning),
+            state,
+            gram,
         )
 
-        lambdas = tuner.lambdas if member.lambdas is None else member.lambdas
-        factor = factorise(gram, penalty, lambdas, dropped)
-        score = design.collect(weight * loss.score(*at)) - 2 * penalty.times(lambdas, now.theta)
+        lambdas = lambdas_of(tuning)
+        factor = factorise(gram, penalty, lambdas, aliased)
+        score = design.transpose_times(loss.score(*point) * weight)
+        score -= 2 * penalty.times(lambdas, state.theta)
         direction = factor.solve(score)
-        move, fall = design.times(direction), (score * direction).sum()
-        rounding = eps * residual**2 + (16 * eps * (abs(y - residual) + distance)) ** 2
-        small = fall <= (now.curvature * rounding).sum()
-        bend = 2 * (direction * penalty.times(lambdas, direction)).sum()
-        length = _line_search(problem, loss, at, move, jnp.where(small, 0, fall), bend)
-        theta = now.theta + length * direction
+        fit_change, decrement = design.times(direction), (score * direction).sum()
+        rounding = eps * residual**2 + (16 * eps * (jnp.abs(y - residual) + spread)) ** 2
+        stationary = decrement <= (state.curvature * rounding).sum()
+        penalty_curvature = 2 * (direction * penalty.times(lambdas, direction)).sum()
+        descent = jnp.where(stationary, 0, decrement)
+        length = _line_search(problem, loss, point, fit_change, descent, penalty_curvature)
+        theta = state.theta + length * direction
 
-        def measure() -> tuple[Array, Tuner]:
-            freedom = blocks.freedom(factor.inverse(), gram)
-            fit = marginal_likelihood.Progress(
-                theta, residual - length * move, factor, freedom, now.steps
-            )
-            retuned = marginal_likelihood.retune(problem, loss, member, tuner, fit, calibrated)
-            return freedom, choose(tuner.active, retuned, tuner)
+        def tune() -> tuple[Array, TuningState]:
+            edf = edf_by_coordinate(factor.inverse(), gram)
+            fit = CurrentFit(theta, residual - length * fit_change, factor, edf, state.steps)
+            updated = marginal_likelihood.update(problem, loss, settings, tuning, fit, calibrated)
+            return edf, choose(tuning.active, updated, tuning)
 
-        freedom, retuned = lax.cond(tuner.active | small, measure, lambda: (now.freedom, tuner))
-        return now._replace(
+        edf, tuned = lax.cond(tuning.active | stationary, tune, lambda: (state.edf, tuning))
+        damping = state.damping * jnp.where(length < 0.5, _DAMPING_RISE, _DAMPING_FALL)
+        return state._replace(
             theta=theta,
-            dropped=dropped,
-            freedom=freedom,
-            tuner=retuned,
-            damping=jnp.clip(now.damping * jnp.where(length < 0.5, 30, 0.03), 1e-6, 1),
-            steps=now.steps + 1,
-            converged=small & ~retuned.active,
+            aliased=aliased,
+            edf=edf,
+            tuning=tuned,
+            damping=jnp.clip(damping, _LEAST_DAMPING, 1),
+            steps=state.steps + 1,
+            converged=stationary & ~tuned.active,
         )
 
-    def busy(now: _State) -> Array:
-        return ~now.converged & (now.steps < _MAX_STEPS) & ~jnp.isnan(now.theta[0])
+    def unfinished(state: _AdditiveNewtonState) -> Array:
+        return ~state.converged & (state.steps < _MAX_STEPS) & ~jnp.isnan(state.theta[0])
 
     zero = jnp.zeros(design.shape.size, y.dtype)
-    start = _State(
-        theta=zero.at[0].set(centre),
+    start = _AdditiveNewtonState(
+        theta=zero.at[0].set(location),
         curvature=jnp.zeros_like(y),
-        sums=Sums.empty(design),
-        dropped=zero > 0,
-        freedom=zero,
-        tuner=Tuner.first(penalty, loss, member, distance),
-        damping=jnp.full_like(distance, 0.1),
+        products=CrossProducts.zeros(design),
+        aliased=zero > 0,
+        edf=zero,
+        tuning=TuningState.first(penalty, loss, settings, spread),
+        damping=jnp.full_like(spread, _FIRST_DAMPING),
         steps=jnp.int32(0),
         converged=jnp.array(False),
     )
-    end = lax.while_loop(busy, advance, start)
-    lambdas = end.tuner.lambdas if member.lambdas is None else member.lambdas
-    width = loss.kinked * (end.tuner.width if member.width is None else member.width)
-    theta = jnp.where(end.dropped, 0, end.theta)
-    return Solution(theta, lambdas, width, end.freedom, end.dropped, end.converged)
+    end = lax.while_loop(unfinished, advance, start)
+    return Solution(
+        theta=jnp.where(end.aliased, 0, end.theta),
+        lambdas=lambdas_of(end.tuning),
+        width=loss.kinked * (end.tuning.width if settings.width is None else settings.width),
+        edf=end.edf,
+        aliased=end.aliased,
+        converged=end.converged,
+    )

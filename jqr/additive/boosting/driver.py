@@ -1,0 +1,157 @@
+"""Boosting each fit of a task: to a given number of steps, by cross-validation, or resampled."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jqr.additive.boosting import iteration, learners
+from jqr.additive.boosting.descent import Booster
+from jqr.additive.boosting.iteration import BoostingSettings, ResampledFit
+from jqr.additive.boosting.learners import LearnerLayout
+from jqr.additive.engine import Solution
+from jqr.additive.task import Task
+from jqr.core import checks
+from jqr.core.arrays import matmul, stacked
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced
+from jqr.core.parallel import each
+
+MAX_STEPS = 100_000  # Compiled loops keep a history of this length.
+# The default df is mboost's. With separate linear parts it is that of a line, to match them.
+_DEFAULT_DF, _DEFAULT_SPLIT_DF = 4, 2
+
+
+class BoostingRecord(NamedTuple):
+    """The `details` of a boosted solution. Every array has a first axis over the fits.
+
+    Attributes:
+        df: The learners' degrees of freedom.
+        steps: The number of steps.
+        risk: (fits, most steps + 1). The training risk, ending in NaN.
+        learner: (fits, most steps). Each step's choice, ending in -1.
+        lambdas: (fits, learners).
+        held_out: (fits, steps tried + 1). The held-out risk, if it was cross-validated.
+    """
+
+    df: FloatArray
+    steps: IntArray
+    risk: FloatArray
+    learner: IntArray
+    lambdas: FloatArray
+    held_out: FloatArray | None
+
+
+def check_steps(steps: int) -> None:
+    checks.whole("steps", steps, 0)
+    if steps > MAX_STEPS:
+        raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}. Raise df or rate.")
+
+
+@dataclass(frozen=True)
+class BoostingDriver:
+    """A task, with the options of `Boosting` that define a step."""
+
+    task: Task
+    rate: float
+    df: float | None
+    split: bool
+    offset: float | None
+    scaled: bool
+
+    def layout(self) -> tuple[LearnerLayout, list[str]]:
+        """The learners and their names."""
+        return learners.lay_out(self.task.structure, self.split)
+
+    def initial_df(self) -> FloatArray:
+        """The learners' degrees of freedom in each fit, before cross-validation raises them."""
+        default = _DEFAULT_SPLIT_DF if self.split else _DEFAULT_DF
+        return self.task.precision.xp.full_like(self.task.tau, self.df or default)
+
+    def booster(self) -> Booster:
+        task, cast = self.task, self.task.precision.cast
+        if task.width is not None:
+            raise ValueError("Boosting smooths by its number of steps, so it takes no smoothing.")
+        layout, _ = self.layout()
+        # Unless it is scaled, the gradient has the units of y to the power of the loss, less one.
+        rate = self.rate if self.scaled else self.rate / task.y_scale.unit ** (2 - task.loss.power)
+        offset = None if self.offset is None else task.y_scale.apply(np.array(self.offset))
+        return Booster(
+            problem=task.problem,
+            layout=layout,
+            learners=learners.build(task.problem, layout),
+            rate=cast(rate),
+            offset=None if offset is None else cast(offset),
+            lambdas=_given_lambdas(task, layout),
+            loss=task.loss,
+            scaled=self.scaled,
+        )
+
+    def fit(self, df: FloatArray, steps: IntArray | int) -> Solution:
+        """Each fit after its number of steps."""
+        return self._fit(self.booster(), df, steps)
+
+    def _fit(self, booster: Booster, df: FloatArray, steps: IntArray | int) -> Solution:
+        xp, longest = self.task.precision.xp, MAX_STEPS if is_traced(steps) else int(np.max(steps))
+        settings = BoostingSettings(
+            self.task.tau, df, xp.broadcast_to(steps, df.shape).astype("i4")
+        )
+        capacity = MAX_STEPS if xp is np else max(longest, 1)  # NumPy fits share one compilation.
+        fits = each(iteration.fit, (booster,), settings, capacity=capacity)
+        # A learner's degrees of freedom are all put on its first coordinate.
+        batches = booster.layout.dense_batches + booster.layout.diagonal_batches
+        firsts = np.concatenate([coordinates[:, 0] for coordinates in batches])
+        is_first = firsts[:, None] == np.arange(fits.theta.shape[1])[None]
+        risk, learner = fits.risk[:, : longest + 1], fits.learner[:, :longest]
+        return Solution.of(self.task, fits.theta)._replace(
+            edf=matmul(fits.edf, is_first.astype(df.dtype)),
+            details=BoostingRecord(df, settings.steps, risk, learner, fits.lambdas, None),
+        )
+
+    def cross_validated(self, fold: IntArray, folds: int) -> Solution:
+        """Each fit at the step of least held-out risk. `fold` is below `folds` in every row."""
+        booster = self.booster()
+        chosen = each(
+            iteration.cross_validate,
+            (booster, fold, self.initial_df()[0]),
+            self.task.tau,
+            max_steps=MAX_STEPS,
+            folds=folds,
+            double_df=self.df is None,
+        )
+        solution = self._fit(booster, chosen.df, chosen.steps)
+        held_out = self.task.precision.xp.where(chosen.risk < np.inf, chosen.risk, np.nan)
+        if not is_traced(held_out):
+            held_out = held_out[:, : np.isfinite(held_out).sum(1).max()]
+        record = solution.details._replace(held_out=held_out)
+        return solution._replace(converged=solution.converged & chosen.turned, details=record)
+
+    def resampled(
+        self,
+        df: FloatArray,
+        steps: IntArray,
+        weights: FloatArray | BoolArray,
+        most_terms: int = MAX_STEPS,
+    ) -> ResampledFit:
+        """Each fit with each row of `weights` times its own, on axes (fit, resample)."""
+        task, booster = self.task, self.booster()
+        weights = task.precision.cast(weights) * task.problem.weight[None]
+        found = []
+        for tau, own_df, own_steps in zip(task.tau, df, steps, strict=True):
+            shared = booster, np.int32(most_terms), BoostingSettings(tau, own_df, own_steps)
+            found.append(each(iteration.resample, shared, weights))
+        return stacked(found)
+
+
+def _given_lambdas(task: Task, layout: LearnerLayout) -> FloatArray:
+    """The lambda of each learner's least squares where the caller fixed it, and else NaN."""
+    xp, owned = task.precision.xp, [task.structure.places[term].penalties for term in layout.term]
+    if task.lambdas is None or not task.lambdas.size:
+        return xp.full(len(owned), np.nan, task.precision.dtype)
+    varies = not is_traced(task.lambdas) and np.ptp(np.asarray(task.lambdas), axis=0).any()
+    if varies or sum(map(len, owned)) != task.lambdas.shape[1] or max(map(len, owned)) > 1:
+        raise ValueError(
+            "Boosting takes lambdas that are the same at every level, and one to a learner. "
+            "Set df instead."
+        )
+    lambdas = xp.append(task.lambdas[0] * task.lambda_unit / task.weight_unit, np.nan)
+    return task.precision.cast(lambdas[np.array([own.start if own else -1 for own in owned])])
