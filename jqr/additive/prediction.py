@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jqr.additive.task import Task
 from jqr.core.arrays import concatenated
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.linalg.design import Design
-from jqr.terms.base import Rows, Term
-
-# An entry for each term: an array, or a tuple of them if the term has several covariates.
-type Covariates = Sequence[ArrayLike | tuple[ArrayLike, ...]]
+from jqr.terms.base import Covariates, Rows, Term
 
 _CHUNK = 8192  # NumPy rows at a time: few enough that each chunk reuses the memory of the last.
 
@@ -28,7 +24,7 @@ class NewRows(NamedTuple):
     precision: Precision
 
     @staticmethod
-    def read(task: Task, new: Covariates) -> "NewRows":
+    def read(task: Task, new: Sequence[Covariates]) -> "NewRows":
         fitted = task.structure.terms
         if not isinstance(new, list | tuple) or len(new) != len(fitted):
             raise ValueError(f"Pass a list with the covariates of each of the {len(fitted)} terms.")
@@ -70,7 +66,7 @@ def curves(task: Task, design: Design, missing: BoolArray, theta: FloatArray) ->
     return precision.xp.where(task.valid[:, None] & ~missing[None], y_scale.undo(values), np.nan)
 
 
-def predict(task: Task, theta: FloatArray, new: Covariates | None = None) -> FloatArray:
+def predict(task: Task, theta: FloatArray, new: Sequence[Covariates] | None = None) -> FloatArray:
     """Each fit at the `new` covariates, or else at the task's own: (fits, rows)."""
     if new is None:
         flags = [np.zeros(task.rows, bool), *(term.missing() for term in task.structure.terms)]

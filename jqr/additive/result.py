@@ -1,6 +1,7 @@
 """The result of an additive fit."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from jqr.additive import intervals, prediction, shortfall
 from jqr.additive.assembly import as_slice
 from jqr.additive.engine import Duals, Engine, Solution
-from jqr.additive.prediction import Covariates, NewRows, TermGrid
+from jqr.additive.prediction import NewRows, TermGrid
 from jqr.additive.task import Task
 from jqr.core import checks, rearrangement, text
 from jqr.core.arrays import constant, matmul
@@ -21,7 +22,7 @@ from jqr.core.parallel import each
 from jqr.io import model_file
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
-from jqr.terms.base import Term
+from jqr.terms.base import Covariates, Term
 
 
 @jax.tree_util.register_dataclass
@@ -96,7 +97,9 @@ class AdditiveFit:
         finish = partial(AdditiveFit.of, self.task, method=self.method)
         return self.method.details(self.task, self.solution, finish)
 
-    def predict(self, new: Covariates | None = None, *, rearrange: bool = True) -> FloatArray:
+    def predict(
+        self, new: Sequence[Covariates] | None = None, *, rearrange: bool = True
+    ) -> FloatArray:
         """The fit at new covariates.
 
         Args:
@@ -118,7 +121,7 @@ class AdditiveFit:
 
     def interval(
         self,
-        new: Covariates | None = None,
+        new: Sequence[Covariates] | None = None,
         *,
         coverage: float = 0.95,
         simultaneous: bool = False,
@@ -183,7 +186,9 @@ class AdditiveFit:
         half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
         return grid, self.task.batched(values), half[..., : values.shape[1]]
 
-    def expected_shortfall(self, alpha: ArrayLike, new: Covariates | None = None) -> np.ndarray:
+    def expected_shortfall(
+        self, alpha: ArrayLike, new: Sequence[Covariates] | None = None
+    ) -> np.ndarray:
         """E[Y | Y is below its alpha-quantile], from an expectile model.
 
         It refits the terms at the level whose curve has a share alpha of the rows below it. That

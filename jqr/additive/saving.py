@@ -56,9 +56,11 @@ class Snapshot(NamedTuple):
             _check_indices(own.index, len(place.columns))
         structure = replace(structure, transform=self.transform.reshape(structure.transform.shape))
         problem = Problem.of(structure, rows, self.y, self.weight, Precision.of([]))
-        units, members = (self.y_scale, self.weight_unit), (np.ravel(self.tau), None, None)
-        static = loss_named(self.loss), len(self.y), np.shape(self.tau)
-        task = Task(structure, problem, *units, *members, self.sound, self.levels, *static)
+        units, tau = (self.y_scale, self.weight_unit), np.ravel(self.tau)
+        loss, count, batch = loss_named(self.loss), len(self.y), np.shape(self.tau)
+        task = Task(
+            structure, problem, *units, tau, None, None, self.sound, self.levels, loss, count, batch
+        )
         return AdditiveFit.of(task, self.solution, self.method)
 
 

@@ -1,15 +1,17 @@
 """Expected shortfall from expectiles (Taylor 2008)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.additive.penalized.engine import Penalized
-from jqr.additive.prediction import Covariates, predict
+from jqr.additive.prediction import predict
 from jqr.additive.task import Task
 from jqr.core import checks
 from jqr.core.dispatch import is_traced
+from jqr.terms.base import Covariates
 
 _ROUNDS = 3  # Refits in the search for each level, after which it hardly moves.
 _NEAR_HALF = 0.15  # Within this distance of level 0.5, mu - e is too small to give its own shape.
@@ -24,7 +26,9 @@ def _level_of(residual: np.ndarray, alpha: float, weight: np.ndarray) -> float:
     return np.clip(level, _MOST_EXTREME, 1 - _MOST_EXTREME)
 
 
-def expected_shortfall(task: Task, alpha: ArrayLike, new: Covariates | None) -> np.ndarray:
+def expected_shortfall(
+    task: Task, alpha: ArrayLike, new: Sequence[Covariates] | None
+) -> np.ndarray:
     """E[Y | Y < e] = e - E(e - Y)+ / alpha, for the expectile e that has a share alpha below it.
 
     With the mean mu, E(e - Y)+ = tau (mu - e) / (1 - 2 tau). That is 0/0 at level 0.5, so near it

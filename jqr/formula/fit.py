@@ -1,13 +1,12 @@
 """Fitting a formula to a table."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jqr.additive.boosting.engine import Boosting
 from jqr.additive.engine import Engine
+from jqr.additive.engines import read_engine
 from jqr.additive.fit import fit_terms
 from jqr.core import checks
 from jqr.core.losses import loss_named
@@ -41,7 +40,7 @@ def fit(
         data: A pandas or polars frame, or a dict of columns. Incomplete rows are dropped.
         tau: The levels, in (0, 1) and of any shape.
         loss: "quantile" or "expectile".
-        method: `Penalized()`, the default; `Gibbs()`; or `Boosting()`.
+        method: `Penalized()`, the default; `Gibbs()`; `Boosting()`; or your own `Engine`.
         neighbours: For each column in an `mrf`, its map in a form that `jqr.terms.mrf` takes.
         weights: The name of a column, or an array, (rows,).
         cluster: The name of a column, or an array of labels, (rows,). Intervals then allow for
@@ -72,8 +71,7 @@ def fit(
         if codes.shape != y.shape:
             raise ValueError("cluster must have a label for each row.")
         y, codes = np.where(codes < 0, np.nan, y), np.maximum(codes, 0)
-    if isinstance(method, Boosting) and isinstance(method.groups, str):
-        method = replace(method, groups=sheet.labels(method.groups))
+    method = read_engine(method).with_columns(sheet.labels)
     weights = sheet.numbers(weights) if isinstance(weights, str) else weights
     found = fit_terms(loss_named(loss), terms, y, tau, None, None, weights, method)
     return Model(formula, found, reader.encoding, codes, sheet.library)

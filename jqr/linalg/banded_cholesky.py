@@ -16,7 +16,6 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray
 from jqr.linalg.blocks import stack_rows
 from jqr.linalg.penalty import BandedPenalty, Penalty
 from jqr.linalg.triangular import cholesky, invert_lower
@@ -75,17 +74,17 @@ class BandedCholesky(NamedTuple):
         assert band is not None
         strength = lambdas[band.owner]
 
-        def eliminate(
-            previous: Array, row: tuple[FloatArray, ...]
-        ) -> tuple[Array, tuple[Array, Array]]:
+        def eliminate(previous: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
             diagonal, within, below = row
             below = matmul(strength * below, previous.T)
             schur = jnp.diag(diagonal) + strength * within - matmul(below, below.T)
             inverse = invert_lower(cholesky(schur))
             return inverse, (inverse, matmul(inverse, below))
 
-        rows = diagonal.at[band.order].get(mode="fill", fill_value=1), band.within, band.below
-        _, (inverses, subdiagonal) = lax.scan(eliminate, jnp.zeros_like(band.within[0]), rows)
+        diagonals = diagonal.at[band.order].get(mode="fill", fill_value=1)
+        rows = diagonals, jnp.asarray(band.within), jnp.asarray(band.below)
+        _, blocks = lax.scan(eliminate, jnp.zeros_like(band.within[0]), rows)
+        inverses, subdiagonal = blocks
         no_means = jnp.zeros((band.order.size, 0), diagonal.dtype)
         factor = BandedCholesky(band, inverses, subdiagonal, no_means)
         means = jnp.asarray(penalty.means.weights[:, -len(diagonal) :].T)

@@ -1,12 +1,16 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from independent import pinball
 from models import bsplines, roughness, table
-from scipy import optimize
+from scipy import linalg, optimize
 
 import jqr
 from jqr import terms
+from jqr.additive.boosting.folds import row_ranks
+from jqr.additive.task import read_task
+from jqr.core.losses import QUANTILE
 
 DATA = table()
 
@@ -111,3 +115,57 @@ def test_stability_selection_finds_the_real_terms_within_its_bound():
         assert selected[:5].all() and found.bound <= 1
         false.append(selected[5:].sum())
     assert np.mean(false) <= found.bound
+
+
+def test_tied_rows_are_ranked_by_their_covariates_and_then_their_weight():
+    y, x, weights = (
+        DATA["y"].round(),
+        DATA["x"].round(1),
+        np.random.default_rng(0).uniform(size=300),
+    )
+    expected = np.argsort(np.lexsort((weights, DATA["region"], x, y)))
+
+    def ranks(x, region, y, weights):
+        model = [terms.pspline(x, cyclic=7), terms.random(region, levels=11)]
+        return row_ranks(read_task(QUANTILE, model, y, 0.5, weights=weights))[:300]
+
+    np.testing.assert_array_equal(ranks(x, DATA["region"], y, weights), expected)
+    moved = (values[::-1] for values in (3 * x + 1, DATA["region"], 1e3 * y - 5, 7 * weights))
+    np.testing.assert_array_equal(ranks(*moved)[::-1], expected)
+    np.testing.assert_array_equal(ranks(x, DATA["region"], jnp.asarray(y), weights), expected)
+
+
+class Rotated(jqr.Term):
+    """A cyclic spline with other eigenvectors, as another linear algebra library might choose."""
+
+    spline: jqr.Term
+    angle: float = jax.tree.static()
+
+    def settled(self, weight):
+        spline = self.spline.settled(weight)
+        return Rotated(spline.variables, self.name, spline, self.angle)
+
+    def rows(self):
+        return self.spline.rows()
+
+    def basis(self, rows, weight):
+        basis, cos, sin = self.spline.basis(rows, weight), np.cos(self.angle), np.sin(self.angle)
+        rotation = linalg.block_diag(*[[[cos, sin], [-sin, cos]]] * 11, np.sign(cos))
+        np.testing.assert_allclose(basis.diagonals @ rotation**2, basis.diagonals)
+        return basis._replace(transform=basis.transform @ rotation)
+
+
+def test_cross_validation_does_not_depend_on_the_eigenvectors_of_a_penalty():
+    spline = terms.pspline(DATA["x"], cyclic=1)
+    first, second = (
+        jqr.additive_quantile(
+            Rotated(spline.variables, "s", spline, angle),
+            DATA["y"].round(1),
+            0.7,
+            method=jqr.Boosting(),
+        )
+        for angle in (0.0, 2.0)
+    )
+    assert first.details.steps == second.details.steps > 10
+    np.testing.assert_allclose(first.details.held_out, second.details.held_out)
+    np.testing.assert_allclose(first.fitted, second.fitted, atol=1e-8)
