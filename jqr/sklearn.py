@@ -19,7 +19,8 @@ from jqr.core.losses import Loss, loss_named
 from jqr.formula.fit import fit as fit_formula
 from jqr.formula.model import Model
 from jqr.io.sheet import Table, as_sheet
-from jqr.local.fit import local_expectile, local_quantile
+from jqr.local.fit import fit_local
+from jqr.local.method import LocalMethod
 from jqr.terms import linear, pspline
 from jqr.terms.mrf import Neighbours
 
@@ -122,10 +123,10 @@ class LocalRegressor(_Regressor):
             self.direction_ = LinearRegression().fit(X, y, weight).coef_
         x = X @ self.direction_
         self.points_ = np.unique(x[weight > 0])
-        options = {"kernel": self.kernel, "degree": self.degree, "weights": weight, "at": []}
-        options |= {} if self.smoothing is None else {"smoothing": self.smoothing}
-        local: Any = local_quantile if loss_named(self.loss).kinked else local_expectile
-        self.fit_ = local(x, y, self.tau, self.bandwidth, **options)
+        method = LocalMethod(loss_named(self.loss), self.kernel, self.degree)
+        self.fit_ = fit_local(
+            method, x, y, self.tau, self.bandwidth, at=[], weights=weight, smoothing=self.smoothing
+        )
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
@@ -136,7 +137,7 @@ class LocalRegressor(_Regressor):
         nearest = points[np.searchsorted((points[1:] + points[:-1]) / 2, x)]
         inside = (points[0] < x) & (x < points[-1])
         inside &= abs(x - nearest) < _WITHIN_WINDOW * self.fit_.bandwidth.min()
-        return np.moveaxis(self.fit_.predict(np.where(inside, x, nearest)), -1, 0)
+        return np.moveaxis(np.asarray(self.fit_.predict(np.where(inside, x, nearest))), -1, 0)
 
 
 class AdditiveRegressor(_Regressor):

@@ -104,6 +104,20 @@ class Structure:
             shape=self.shape,
         )
 
+    def split(self, theta: FloatArray) -> list[FloatArray]:
+        """An array with the coordinates on its last axis, cut into the intercept and the terms."""
+        return [theta[..., :1], *(theta[..., as_slice(own.coordinates)] for own in self.places)]
+
+    def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """The inverse of `split`, in NumPy."""
+        ranges, leading = [range(1), *(own.coordinates for own in self.places)], parts[0].shape[:-1]
+        if [part.shape for part in parts] != [(*leading, len(own)) for own in ranges]:
+            raise ValueError("The coordinates do not fit the terms.")
+        theta = np.zeros((*leading, self.shape.size), parts[0].dtype)
+        for own, part in zip(ranges, parts, strict=True):
+            theta[..., as_slice(own)] = part
+        return theta
+
     def coefficients_by_term(self, theta: FloatArray) -> list[FloatArray]:
         """The intercept, then each term's coefficients in its own basis and covariates' units."""
         stored = stored_coefficients(self.transform.astype(theta.dtype), theta)
@@ -232,14 +246,18 @@ def assemble(terms: Sequence[Term], weight: FloatArray) -> tuple[Structure, list
     Returns:
         The model's structure, and each term's rows of the design.
     """
-    terms = tuple(term.settled(weight) for term in terms)
+    return assemble_settled([term.settled(weight) for term in terms], weight)
+
+
+def assemble_settled(terms: Sequence[Term], weight: FloatArray) -> tuple[Structure, list[Rows]]:
+    """As `assemble`, for terms whose ranges and levels are fixed already."""
     _check_entries(terms, len(weight))
     rows = [term.rows() for term in terms]
     bases = [term.basis(own, weight) for term, own in zip(terms, rows, strict=True)]
     places, shape = _places(rows, bases)
     penalty = _penalty(bases, places, shape)
     structure = Structure(
-        terms=terms,
+        terms=tuple(terms),
         transform=_transform(bases, places),
         penalty=penalty,
         centres=tuple(basis.centre for basis in bases),

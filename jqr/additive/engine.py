@@ -1,7 +1,7 @@
 """What an engine must do, and what it hands back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,8 +14,12 @@ from jqr.additive.task import Task
 from jqr.core import checks, text
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
 from jqr.core.parallel import each
+from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import DesignShape
+
+# It makes theta from the saved coordinates of the intercept and of each term.
+type JoinCoordinates = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
 class Solution(NamedTuple):
@@ -138,6 +142,20 @@ class Engine(ABC):
     def with_columns(self, labels: Callable[[str], ArrayLike]) -> Self:
         """The engine with each option that names a column of labels replaced by `labels(name)`."""
         return self
+
+    def to_document(self, task: Task, solution: Solution) -> Document:
+        """The engine's options and `solution.details` for a model file, if it is in `ENGINES`.
+
+        An array over the coordinates must be cut by `task.structure.split`.
+        """
+        raise ValueError(f"A fit by {type(self).__name__} cannot be saved.")
+
+    @classmethod
+    def from_document(
+        cls, document: Document, task: Task, join: JoinCoordinates
+    ) -> tuple[Self, object]:
+        """The engine and `solution.details`, from what `to_document` gave. `join` undoes a cut."""
+        raise NotImplementedError
 
 
 def warn_unconverged(solution: Solution, advice: str = "") -> None:

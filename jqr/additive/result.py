@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jqr.additive import intervals, prediction, shortfall
+from jqr.additive import intervals, prediction, saving, shortfall
 from jqr.additive.assembly import as_slice
 from jqr.additive.engine import Duals, Engine, Solution
 from jqr.additive.prediction import NewRows, TermGrid
@@ -20,6 +20,7 @@ from jqr.core.arrays import constant, matmul
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, namespace
 from jqr.core.parallel import each
 from jqr.io import model_file
+from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
 from jqr.terms.base import Covariates, Term
@@ -208,7 +209,16 @@ class AdditiveFit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
-        model_file.write(path, self)
+        model_file.write(path, self.to_document())
+
+    def to_document(self) -> Document:
+        """The content of its model file."""
+        return saving.to_document(self.task, self.solution, self.method)
+
+    @staticmethod
+    def from_document(document: Document) -> "AdditiveFit":
+        """The inverse of `to_document`."""
+        return AdditiveFit.of(*saving.from_document(document))
 
     def _rearranged(self, curves: FloatArray) -> FloatArray:
         return rearrangement.rearrange(curves, self.task.given_tau, self.tau.shape)

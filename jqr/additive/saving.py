@@ -1,70 +1,188 @@
-"""What a model file keeps of an additive fit. The design is rebuilt from the terms."""
+"""An additive fit's part of a model file, which docs/model-file.md describes.
 
-from dataclasses import replace
+The file holds each term's own coordinates, with the basis that they refer to, so it depends neither
+on how terms are laid out in theta nor on the basis that a later release would choose. The design is
+rebuilt from the covariates, and intervals are computed from it afresh.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jqr.additive.assembly import assemble
+from jqr.additive.assembly import Place, Storage, Structure, as_slice, assemble_settled
 from jqr.additive.engine import Engine, Solution
+from jqr.additive.engines import ENGINES
 from jqr.additive.problem import Problem
-from jqr.additive.result import AdditiveFit
 from jqr.additive.task import Task
-from jqr.core.dispatch import FloatArray, Precision
-from jqr.core.losses import loss_named
-from jqr.core.scaling import Scale
-from jqr.io.model_file import storable
-from jqr.terms.base import Term
+from jqr.core.dispatch import Precision
+from jqr.core.losses import LOSSES
+from jqr.io import documents
+from jqr.io.documents import Document
+from jqr.terms.base import Rows
+from jqr.terms.kinds import term_from_document, term_to_document
+
+# An entry of a change of basis that is below this is a rounding error, even of a float32 fit.
+_ROUNDING = 1e-5
 
 
-@storable
-class Snapshot(NamedTuple):
-    loss: str
-    terms: tuple[Term, ...]
-    transform: FloatArray  # It comes from eigenvectors, whose signs differ between machines.
-    y: FloatArray
-    weight: FloatArray
-    y_scale: Scale
-    weight_unit: FloatArray
-    levels: FloatArray
-    tau: FloatArray
-    sound: FloatArray
-    solution: Solution
-    method: Engine
-
-    @staticmethod
-    def of(fit: "AdditiveFit") -> "Snapshot":
-        task = fit.task
-        return Snapshot(
-            loss=task.loss.name,
-            terms=fit.terms,
-            transform=task.structure.transform,
-            y=task.problem.y[: task.rows],
-            weight=task.problem.weight[: task.rows],
-            y_scale=task.y_scale,
-            weight_unit=task.weight_unit,
-            levels=task.given_tau,
-            tau=fit.tau,
-            sound=task.valid,
-            solution=fit.solution,
-            method=fit.method,
-        )
-
-    def restored(self) -> "AdditiveFit":
-        structure, rows = assemble(self.terms, self.weight)
-        for own, place in zip(rows, structure.places, strict=True):
-            _check_indices(own.index, len(place.columns))
-        structure = replace(structure, transform=self.transform.reshape(structure.transform.shape))
-        problem = Problem.of(structure, rows, self.y, self.weight, Precision.of([]))
-        units, tau = (self.y_scale, self.weight_unit), np.ravel(self.tau)
-        loss, count, batch = loss_named(self.loss), len(self.y), np.shape(self.tau)
-        task = Task(
-            structure, problem, *units, tau, None, None, self.sound, self.levels, loss, count, batch
-        )
-        return AdditiveFit.of(task, self.solution, self.method)
+def _basis(structure: Structure, place: Place) -> np.ndarray | None:
+    """The matrix from a term's coordinates to its coefficients, or None if they are the same."""
+    if place.storage >= Storage.WIDE:
+        return None
+    return np.asarray(structure.transform[as_slice(place.columns), as_slice(place.coordinates)])
 
 
-def _check_indices(index: FloatArray | None, size: int) -> None:
-    """Compiled code trusts its indices, so a file's must be checked. SciPy checks a map's."""
-    if index is not None and (index.dtype.kind != "i" or index.min() < 0 or index.max() >= size):
-        raise ValueError("an index is out of range")
+def to_document(task: Task, solution: Solution, engine: Engine) -> Document:
+    """The model of kind "additive"."""
+    if task.problem.y.ndim > 1:
+        raise ValueError("These fits were stacked by vmap or for_each. Save them one at a time.")
+    kind, structure = documents.kind_of(ENGINES, engine, "engine"), task.structure
+    by_term = map(structure.split, (solution.theta, solution.edf, solution.aliased))
+    intercept, *estimates = (
+        {"coordinates": theta, "edf": edf, "aliased": aliased}
+        for theta, edf, aliased in zip(*by_term, strict=True)
+    )
+    lambdas = solution.lambdas if task.lambdas is None else task.lambdas
+    return {
+        "kind": "additive",
+        "loss": task.loss.name,
+        "response": documents.scaled(task.problem.y[: task.rows], task.y_scale),
+        "weights": {"values": task.problem.weight[: task.rows], "unit": task.weight_unit},
+        "tau": task.given_tau,
+        "shape": list(task.batch),
+        "valid": task.valid,
+        "converged": solution.converged,
+        "smoothing": solution.width,
+        "lambdas_given": task.lambdas is not None,
+        "intercept": intercept,
+        "terms": [
+            {
+                **term_to_document(term),
+                "basis": _basis(structure, place),
+                **own,
+                "lambdas": lambdas[:, as_slice(place.penalties)],
+            }
+            for term, place, own in zip(structure.terms, structure.places, estimates, strict=True)
+        ],
+        "engine": {"kind": kind, **engine.to_document(task, solution)},
+    }
+
+
+class _ChangeOfBasis(NamedTuple):
+    """From a term's saved coordinates to its present ones.
+
+    Attributes:
+        matrix: (present, saved).
+        constant: (saved,). What each saved coordinate adds to the intercept.
+    """
+
+    matrix: np.ndarray
+    constant: np.ndarray
+
+
+def _change_of_basis(
+    term: Document, present: np.ndarray | None, rows: Rows, columns: int
+) -> _ChangeOfBasis | None:
+    """Express the saved basis in the present one by least squares. None if they are the same."""
+    saved = None if term["basis"] is None else documents.array(term, "basis", columns, None)
+    if saved is None and present is None:
+        return None
+    saved, present = (np.eye(columns) if basis is None else basis for basis in (saved, present))
+    if np.array_equal(saved, present):
+        return None
+    # Two centred bases may differ by a constant function. Where each row of the design sums to
+    # one, as B-splines do, that is the vector of ones, and the intercept takes it up.
+    size = present.shape[1]
+    has_constant = size < columns and np.allclose(rows.value.sum(1), 1)
+    extended = np.column_stack([present, np.full(columns, float(has_constant))])
+    found = np.linalg.lstsq(extended, saved)[0]
+    if not np.allclose(extended @ found, saved, rtol=0, atol=_ROUNDING):
+        raise ValueError(f"the basis of {term['name']} does not fit that term")
+    return _ChangeOfBasis(found[:size], found[size])
+
+
+def _join(
+    structure: Structure, changes: Sequence[_ChangeOfBasis | None], parts: Sequence[np.ndarray]
+) -> np.ndarray:
+    """theta in the present bases, from the saved coordinates of the intercept and of each term."""
+    intercept, *terms = parts
+    for at, change in enumerate(changes):
+        if change is not None:
+            intercept = intercept + (terms[at] @ change.constant)[..., None]
+            terms[at] = terms[at] @ change.matrix.T
+    return structure.joined([intercept, *terms])
+
+
+def _edf_and_aliased(
+    part: Document, change: _ChangeOfBasis | None, fits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those of each present coordinate, (fits, coordinates). The term keeps its total edf."""
+    edf = documents.array(part, "edf", fits, None)
+    aliased = documents.array(part, "aliased", fits, None, dtype=bool)
+    if change is None:
+        return edf, aliased
+    overlap = change.matrix**2 + np.finfo(float).eps  # Never all zero for one saved coordinate.
+    # A present coordinate is aliased if it draws on no saved one that was free to move.
+    return edf @ (overlap / overlap.sum(0)).T, ~aliased @ change.matrix.T**2 < _ROUNDING**2
+
+
+def _check_rows(rows: Rows, place: Place, count: int) -> None:
+    """Compiled code trusts its indices, so those that come from a file must be checked."""
+    if rows.value.ndim != 2 or len(rows.value) != count:
+        raise ValueError("a term does not fit its covariates")
+    if rows.index is not None:
+        within = range(len(place.columns))
+        documents.indices(rows._asdict(), "index", *rows.value.shape, within=within)
+
+
+def from_document(document: Document) -> tuple[Task, Solution, Engine]:
+    """The inverse of `to_document`, in NumPy float64."""
+    engine_class = documents.look_up(ENGINES, document["engine"]["kind"], "engine")
+    loss = documents.look_up(LOSSES, document["loss"], "loss")
+    y = documents.array(document["response"], "values", None)
+    weight = documents.array(document["weights"], "values", len(y))
+    saved = document["terms"]
+    # The ranges and levels are the file's, whatever this release would choose from the rows.
+    structure, rows = assemble_settled([term_from_document(own, len(y)) for own in saved], weight)
+
+    batch = tuple(map(int, document["shape"]))
+    fits = math.prod(batch)
+    valid = documents.array(document, "valid", fits, dtype=bool)
+    changes, lambdas = [], [np.zeros((fits, 0))]
+    for term, own, place in zip(saved, rows, structure.places, strict=True):
+        _check_rows(own, place, len(y))
+        changes.append(_change_of_basis(term, _basis(structure, place), own, len(place.columns)))
+        lambdas.append(documents.array(term, "lambdas", fits, len(place.penalties)))
+    given_tau = np.asarray(document["tau"], np.float64)
+    task = Task(
+        structure=structure,
+        problem=Problem.of(structure, rows, y, weight, Precision.of([])),
+        y_scale=documents.scale(document["response"]),
+        weight_unit=documents.array(document["weights"], "unit"),
+        tau=np.where(valid, np.broadcast_to(given_tau, batch).ravel(), 0.5),
+        lambdas=np.hstack(lambdas) if document.get("lambdas_given") else None,
+        width=None,
+        valid=valid,
+        given_tau=given_tau,
+        loss=loss,
+        rows=len(y),
+        batch=batch,
+    )
+
+    parts, join = [document["intercept"], *saved], partial(_join, structure, changes)
+    converted = map(partial(_edf_and_aliased, fits=fits), parts, [None, *changes])
+    edf, aliased = map(structure.joined, zip(*converted, strict=True))
+    engine, details = engine_class.from_document(document["engine"], task, join)
+    solution = Solution(
+        theta=join([documents.array(part, "coordinates", fits, None) for part in parts]),
+        lambdas=np.hstack(lambdas),
+        width=documents.array(document, "smoothing", fits),
+        edf=edf,
+        aliased=aliased,
+        converged=documents.array(document, "converged", fits, dtype=bool),
+        details=details,
+    )
+    return task, solution, engine

@@ -5,10 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from jqr.additive.boosting.engine import Boosting
 from jqr.additive.engine import Engine
-from jqr.additive.gibbs.engine import Gibbs
-from jqr.additive.penalized.engine import Penalized
+from jqr.additive.engines import ENGINES
 from jqr.cli import common
 from jqr.cli.common import Decimal, LossName, Names, Numbers, Output, Stream
 from jqr.core import checks, text
@@ -134,7 +132,6 @@ def _engine(method: str, **options: dict[str, object]) -> Engine:
     for owner, own in given.items():
         if own and owner != method:
             raise ValueError(f"--{next(iter(own))} belongs to --method {owner}.")
-    ENGINES: dict[str, type] = {"penalized": Penalized, "gibbs": Gibbs, "boosting": Boosting}
     return ENGINES[method](**given[method])
 
 

@@ -21,7 +21,8 @@ from jqr.formula import calibration, effects, summary
 from jqr.formula.calibration import Residuals
 from jqr.formula.columns import ColumnEncoding, CovariateReader
 from jqr.formula.parsing import Formula, parse
-from jqr.io import model_file
+from jqr.io import documents, model_file
+from jqr.io.documents import Document
 from jqr.io.sheet import Table, as_sheet, frame
 from jqr.plots.additive import EffectPanel, Polygons, check_panel_count, plot_effect, plot_effects
 from jqr.terms.base import Covariates
@@ -247,7 +248,29 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the rows of the fit, which intervals need."""
-        model_file.write(path, self)
+        model_file.write(path, self.to_document())
+
+    def to_document(self) -> Document:
+        """The content of its model file."""
+        return {
+            "kind": "formula",
+            "formula": self.formula,
+            **self.encoding.to_document(),
+            "cluster": self.cluster,
+            "library": self.library,
+            "fit": self.fit.to_document(),
+        }
+
+    @classmethod
+    def from_document(cls, document: Document) -> Self:
+        """The inverse of `to_document`."""
+        kinds = {"additive": AdditiveFit.from_document}
+        fit = documents.look_up(kinds, document["fit"]["kind"], "kind of fit")(document["fit"])
+        cluster, rows = None, fit.task.rows
+        if document["cluster"] is not None:
+            cluster = documents.indices(document, "cluster", rows, within=range(rows))
+        encoding = ColumnEncoding.from_document(document)
+        return cls(str(document["formula"]), fit, encoding, cluster, str(document["library"]))
 
     def __repr__(self) -> str:
         return summary.overview(self.formula, self.fit, self.residuals(), self.score())

@@ -9,6 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jqr.core.dispatch import FloatArray
+from jqr.core.scaling import Scale
 
 type Document = dict[str, Any]
 
@@ -35,18 +39,43 @@ def kind_of(table: Mapping[str, type], value: object, what: str) -> str:
     )
 
 
-def array(document: Document, key: str, *shape: int | None, dtype: type = np.float64) -> np.ndarray:
-    """An array of a document that was read from a file, after checking its type and shape.
+def checked(
+    name: str, values: ArrayLike, *shape: int | None, dtype: type = np.float64
+) -> np.ndarray:
+    """Values from a file as an array, after checking their type and shape.
 
     None in `shape` allows any length. A JSON number is an array of shape ().
     """
-    values = np.asarray(document[key])
+    values = np.asarray(values)
     fits = values.ndim == len(shape) and all(
         wanted in (None, found) for wanted, found in zip(shape, values.shape, strict=True)
     )
     if not fits or not np.can_cast(values.dtype, dtype, "same_kind"):
-        raise ValueError(f"{key} holds {values.dtype} of shape {values.shape}")
+        raise ValueError(f"{name} holds {values.dtype} of shape {values.shape}")
     return values.astype(dtype, copy=False)
+
+
+def array(document: Document, key: str, *shape: int | None, dtype: type = np.float64) -> np.ndarray:
+    """The `checked` array at a key."""
+    return checked(key, document[key], *shape, dtype=dtype)
+
+
+def optional_array(document: Document, key: str) -> np.ndarray | None:
+    """The floats at a key, of any shape; or None if the key is null or absent."""
+    return None if document.get(key) is None else np.asarray(document[key], np.float64)
+
+
+def scaled(values: FloatArray, scale: Scale) -> Document:
+    """Values in standard units, with the scale that restores the caller's."""
+    return {"values": values, "shift": scale.shift, "unit": scale.unit}
+
+
+def scale(document: Document, *shape: int) -> Scale:
+    """The scale in what `scaled` gave."""
+    shift, unit = array(document, "shift", *shape), array(document, "unit", *shape)
+    if not np.all(np.isfinite(shift) & np.isfinite(unit) & (unit > 0)):
+        raise ValueError("a scale is not finite and positive")
+    return Scale(shift, unit)
 
 
 def indices(document: Document, key: str, *shape: int | None, within: range) -> np.ndarray:

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 from jqr.core import checks, rearrangement, text
 from jqr.core.arrays import pick, stacked
 from jqr.core.dispatch import BoolArray, FloatArray, is_traced, namespace
-from jqr.io import model_file
-from jqr.local import intervals
+from jqr.io import documents, model_file
+from jqr.io.documents import Document
+from jqr.local import intervals, saving
 from jqr.local.setting import Setting
 from jqr.local.solvers.windows import OUTER_RADIUS
 from jqr.local.sweep import Certificate
@@ -164,7 +165,47 @@ class LocalFit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `jqr.load`. It holds the data, from which every prediction is made."""
-        model_file.write(path, self)
+        model_file.write(path, self.to_document())
+
+    def to_document(self) -> Document:
+        """The content of its model file."""
+        certificate = self.certificate
+        return {
+            "kind": "local",
+            **saving.setting_to_document(self.setting),
+            "curves": {"tau": self.tau, "bandwidth": self.bandwidth, "smoothing": self.smoothing},
+            "points": self.points,
+            "fitted": self.fitted,
+            "slope": self.slope,
+            "leverage": self.leverage,
+            "converged": self.converged,
+            "certificate": certificate
+            and {"rows": certificate.rows, "multipliers": certificate.multipliers},
+        }
+
+    @staticmethod
+    def from_document(document: Document) -> "LocalFit":
+        """The inverse of `to_document`."""
+        setting, curves = saving.setting_from_document(document), document["curves"]
+        points, x = documents.optional_array(document, "points"), setting.sample.x
+        batch = np.shape(curves["tau"])
+        shape = batch + (x if points is None else points).shape[x.ndim - 1 :]
+        certificate = document["certificate"] and Certificate(
+            documents.array(document["certificate"], "rows", *shape, 2, dtype=np.int32),
+            documents.array(document["certificate"], "multipliers", *shape, 2),
+        )
+        return LocalFit(
+            fitted=documents.array(document, "fitted", *shape),
+            slope=documents.array(document, "slope", *shape),
+            leverage=documents.array(document, "leverage", *shape),
+            converged=documents.array(document, "converged", *shape, dtype=bool),
+            certificate=certificate,
+            tau=documents.array(curves, "tau", *batch),
+            bandwidth=documents.array(curves, "bandwidth", *batch),
+            smoothing=documents.array(curves, "smoothing", *batch),
+            setting=setting,
+            points=points,
+        )
 
     def _for_each_fit[R](self, function: Callable[["LocalFit"], R]) -> R:
         """Apply a function to each fit along the first stacked axis, and stack its results."""

@@ -115,9 +115,7 @@ class Numbers:
         """Its part of a model file."""
         return {
             "name": self.name,
-            "values": self.values,
-            "shift": self.scale.shift,
-            "unit": self.scale.unit,
+            **documents.scaled(self.values, self.scale),
             "range": self.ends,
             "dates": self.dated,
         }
@@ -127,7 +125,7 @@ class Numbers:
         """The inverse of `to_document`."""
         columns = np.shape(document["values"])[1:2]
         values = documents.array(document, "values", rows, *columns)
-        scale = Scale(*(documents.array(document, key, *columns) for key in ("shift", "unit")))
+        scale = documents.scale(document, *columns)
         ends = None if columns else documents.array(document, "range", 2)
         return cls(values, scale, ends, str(document["name"]), bool(document["dates"]))
 

@@ -11,17 +11,20 @@ from numpy.typing import ArrayLike
 
 from jqr.additive.boosting import descent
 from jqr.additive.boosting.descent import Booster, BoostingState
-from jqr.additive.boosting.driver import MAX_STEPS, BoostingDriver, check_steps
+from jqr.additive.boosting.driver import MAX_STEPS, BoostingDriver, BoostingRecord, check_steps
 from jqr.additive.boosting.folds import row_ranks
 from jqr.additive.boosting.path import Path
-from jqr.additive.engine import Engine, Solution, sample_covariance
+from jqr.additive.engine import Engine, JoinCoordinates, Solution, sample_covariance
 from jqr.additive.task import Task, Terms, read_single_task
 from jqr.core import checks
 from jqr.core.arrays import without_derivatives
 from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import loss_named
+from jqr.io import documents
+from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 
+_SAVED_OPTIONS = "steps", "rate", "df", "split", "folds", "offset", "scaled"  # Keys of a file.
 _RESAMPLES = 50  # They give a standard error to about 10%.
 _EXTRA_STEPS = 20  # Added to each resample's, so that a fit of no steps still has an error.
 _MOST_LINEAR_COORDINATES = 2  # An unpenalised term up to this size is less flexible than a spline.
@@ -153,6 +156,51 @@ class Boosting(Engine):
             checks.warn(
                 f"The held-out risk still fell after {MAX_STEPS:,} steps. Raise df or rate."
             )
+
+    def _learners(self, task: Task) -> list[Document]:
+        layout, names = self._driver(task).layout()
+        return [
+            {"term": int(at), "name": name} for at, name in zip(layout.term, names, strict=True)
+        ]
+
+    @override
+    def to_document(self, task: Task, solution: Solution) -> Document:
+        """The groups are not kept: only the choice of the steps needed them."""
+        record = solution.details
+        return {
+            "options": {key: getattr(self, key) for key in _SAVED_OPTIONS},
+            "learners": self._learners(task),
+            "selected": record.learner,
+            "df": record.df,
+            "steps": record.steps,
+            "risk": record.risk,
+            "lambdas": record.lambdas,
+            "held_out": record.held_out,
+        }
+
+    @classmethod
+    @override
+    def from_document(
+        cls, document: Document, task: Task, join: JoinCoordinates
+    ) -> tuple[Self, BoostingRecord]:
+        engine, fits = (
+            cls(**{key: document["options"][key] for key in _SAVED_OPTIONS}),
+            len(task.tau),
+        )
+        # The present number of each saved learner. The last entry keeps -1 as it is.
+        present, count = engine._learners(task), len(document["learners"])
+        number = np.array([*map(present.index, document["learners"]), -1], np.int32)
+        selected = documents.indices(document, "selected", fits, None, within=range(-1, count))
+        lambdas = np.full((fits, len(present)), np.nan)
+        lambdas[:, number[:-1]] = documents.array(document, "lambdas", fits, count)
+        return engine, BoostingRecord(
+            df=documents.array(document, "df", fits),
+            steps=documents.indices(document, "steps", fits, within=range(MAX_STEPS + 1)),
+            risk=documents.array(document, "risk", fits, selected.shape[1] + 1),
+            learner=number[selected],
+            lambdas=lambdas,
+            held_out=documents.optional_array(document, "held_out"),
+        )
 
 
 class Stepper(NamedTuple):

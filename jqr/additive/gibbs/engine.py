@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, override
+from typing import ClassVar, Literal, Self, override
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Engine, Solution, sample_covariance
+from jqr.additive.engine import Engine, JoinCoordinates, Solution, sample_covariance
 from jqr.additive.gibbs import chains
 from jqr.additive.gibbs.chains import InverseGammaPriors, MarkovChain, Sampler
 from jqr.additive.gibbs.draws import Draws, warn_of_poor_mixing, worst_mixing
@@ -23,6 +23,8 @@ from jqr.core.dispatch import FloatArray, IntArray, is_traced
 from jqr.core.losses import QUANTILE
 from jqr.core.parallel import check_mesh, each
 from jqr.core.threads import progress
+from jqr.io import documents
+from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 
 # Between two updates of the progress bar: the most sweeps, and the most of them times the rows.
@@ -169,6 +171,46 @@ class Gibbs(Engine):
     @override
     def report(self, task: Task, solution: Solution) -> None:
         warn_of_poor_mixing(task, solution.details)
+
+    @override
+    def to_document(self, task: Task, solution: Solution) -> Document:
+        return {
+            "options": {
+                "draws": self.draws,
+                "warmup": self.warmup,
+                "chains": self.chains,
+                "seed": key_data(self.seed),
+                "posterior": self.posterior,
+                "prior": None if self.prior is None else list(self.prior),
+            },
+            "coordinates": task.structure.split(solution.details.theta),
+            "scale": solution.details.scale,
+            "variances": solution.details.variances,
+        }
+
+    @classmethod
+    @override
+    def from_document(
+        cls, document: Document, task: Task, join: JoinCoordinates
+    ) -> tuple[Self, GibbsState]:
+        options = document["options"]
+        engine = cls(
+            draws=options["draws"],
+            warmup=options["warmup"],
+            chains=options["chains"],
+            seed=documents.array(options, "seed", 2, dtype=np.uint32),
+            posterior=options["posterior"],
+            prior=None if options["prior"] is None else tuple(options["prior"]),
+        )
+        shape, parts = (len(task.tau), engine.chains, engine.draws), document["coordinates"]
+        draws = {
+            "theta": join([documents.checked("coordinates", own, *shape, None) for own in parts]),
+            "scale": documents.array(document, "scale", *shape),
+            "variances": documents.array(
+                document, "variances", *shape, len(task.problem.penalty.diagonals)
+            ),
+        }
+        return engine, GibbsState._make(draws[field] for field in GibbsState._fields)
 
 
 def key_data(seed: int | IntArray) -> IntArray:

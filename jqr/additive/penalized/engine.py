@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, override
+from typing import ClassVar, Self, override
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Duals, Engine, Solution, warn_unconverged
+from jqr.additive.engine import Duals, Engine, JoinCoordinates, Solution, warn_unconverged
 from jqr.additive.penalized import criteria, derivatives, exact, newton, sandwich
 from jqr.additive.penalized.marginal_likelihood import FitSettings
 from jqr.additive.problem import Problem
@@ -21,6 +21,8 @@ from jqr.core.arrays import constant
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced
 from jqr.core.losses import Loss
 from jqr.core.parallel import each
+from jqr.io import documents
+from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
@@ -120,6 +122,28 @@ class Penalized(Engine):
     @override
     def report(self, task: Task, solution: Solution) -> None:
         warn_unconverged(solution, "Try float64 data, larger lambdas or more smoothing.")
+
+    @override
+    def to_document(self, task: Task, solution: Solution) -> Document:
+        given = self.given_arguments()
+        options = {key: None if own is None else np.asarray(own) for key, own in given.items()}
+        duals, certificate = solution.details, None
+        if duals is not None:
+            certificate = {"multipliers": duals.multipliers[:, : task.rows], "gap": duals.gap}
+        return {"options": {"criterion": self.criterion, **options}, "certificate": certificate}
+
+    @classmethod
+    @override
+    def from_document(
+        cls, document: Document, task: Task, join: JoinCoordinates
+    ) -> tuple[Self, Duals | None]:
+        options, certificate, fits = document["options"], document["certificate"], len(task.tau)
+        given = (documents.optional_array(options, key) for key in ("lambdas", "smoothing"))
+        engine = cls(options["criterion"], *given)
+        if certificate is None:
+            return engine, None
+        multipliers = documents.array(certificate, "multipliers", fits, task.rows)
+        return engine, Duals(multipliers, documents.array(certificate, "gap", fits))
 
 
 def _is_exact(task: Task) -> BoolArray:
