@@ -88,13 +88,20 @@ class AdditiveFit:
         return self.task.structure.terms
 
     @property
+    def stacked_axes(self) -> int:
+        """The number of leading axes that `jax.vmap` or `for_each` added; 0 for a single call."""
+        return rearrangement.stacked_axes(self, self.task.y_scale.unit)
+
+    @property
     def certificate(self) -> Duals | None:
         """The proof of optimality if these are exact quantile fits, and otherwise None."""
+        self._require_single("certificate")
         return self.method.certificate(self.task, self.solution)
 
     @property
     def details(self) -> Any:
         """What is particular to the method: the `Draws` of Gibbs, or the `Path` of Boosting."""
+        self._require_single("details")
         finish = partial(AdditiveFit.of, self.task, method=self.method)
         return self.method.details(self.task, self.solution, finish)
 
@@ -117,6 +124,7 @@ class AdditiveFit:
         """
         curves = self.fitted
         if new is not None:
+            self._require_single("predict(new)")
             curves = self.task.batched(prediction.predict(self.task, self.solution.theta, new))
         return self._rearranged(curves) if rearrange else curves
 
@@ -142,6 +150,7 @@ class AdditiveFit:
         Returns:
             The lower and the upper limits, each shaped as `predict(new)` is.
         """
+        self._require_single("interval")
         task, design, curves = self.task, self.task.problem.design, self.fitted
         if new is not None:
             rows = NewRows.read(task, new)
@@ -177,6 +186,7 @@ class AdditiveFit:
             The grid, as an array of shape (points,) for each covariate; the effect, with the batch
             shape followed by the points; and the half-widths of its limits, shaped likewise.
         """
+        self._require_single("effect")
         grid, design, centre = TermGrid.of(self.task, place)
         theta = self.solution.theta * self.task.y_unit
         values = prediction.linear_predictors(design, theta)
@@ -205,6 +215,7 @@ class AdditiveFit:
         References:
             Taylor (2008), Estimating value at risk and expected shortfall using expectiles.
         """
+        self._require_single("expected_shortfall")
         return shortfall.expected_shortfall(self.task, alpha, new)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -221,7 +232,15 @@ class AdditiveFit:
         return AdditiveFit.of(*saving.from_document(document))
 
     def _rearranged(self, curves: FloatArray) -> FloatArray:
-        return rearrangement.rearrange(curves, self.task.given_tau, self.tau.shape)
+        stacked = self.stacked_axes
+        return rearrangement.rearrange(curves, self.task.given_tau, self.tau.shape, stacked)
+
+    def _require_single(self, use: str) -> None:
+        if self.stacked_axes:
+            raise ValueError(
+                f"These fits are stacked, and {use} is for one. Use it inside the mapped function, "
+                "or pick a fit, such as jax.tree.map(lambda a: a[0], fits)."
+            )
 
     def _covariance(self, cluster: ArrayLike | None) -> BlockMatrix:
         """The engine's covariance. It can take as long as the fit, so a concrete one is kept."""

@@ -90,6 +90,25 @@ def test_a_float32_exact_fit_and_its_predictions_under_jit():
     np.testing.assert_allclose(limits, expected.interval(), atol=0.05)
 
 
+@pytest.mark.parametrize(
+    "tau", [[0.8, 0.2], [[0.6, 0.4], [0.4, 0.6]]], ids=["one level each", "two levels each"]
+)
+def test_stacked_fits_are_not_sorted_into_each_other(tau):
+    def fit(y, tau):
+        return jqr.additive_expectile([terms.pspline(DATA["x"])], y, tau, lambdas=1.0)
+
+    ys, tau, new = np.stack([DATA["y"], DATA["y"] + 10]), np.array(tau), [DATA["x"][:3]]
+    with jax.enable_x64(True):
+        fits = jax.jit(jax.vmap(fit))(ys, tau)
+        expected = [fit(*one).predict() for one in zip(ys, tau, strict=True)]
+        np.testing.assert_allclose(fits.predict(), expected, atol=1e-8)
+        first = jax.tree.map(lambda values: values[0], fits)
+        np.testing.assert_allclose(first.predict(new), expected[0][..., :3], atol=1e-8)
+        for use in (lambda: fits.predict(new), fits.interval, lambda: fits.effect(0)):
+            with pytest.raises(ValueError, match="stacked"):
+                use()
+
+
 def test_second_derivatives():
     def curve(power):
         fit = jqr.additive_expectile([terms.pspline(DATA["x"])], DATA["y"], 0.3, lambdas=10**power)

@@ -1,47 +1,52 @@
-"""Derivatives of a fit, from its optimality conditions."""
+"""Derivatives of a penalised fit, from its optimality conditions Z'W rho'(r) = 2 S theta."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import jax
-from jax import Array, lax
+from jax import Array
 
 from jqr.additive.problem import Problem
+from jqr.core.dispatch import FloatArray
+from jqr.core.implicit import LinearMap, implicit_solution
 from jqr.linalg.cholesky import factorise
 from jqr.linalg.gram import gram
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+class _FitInputs(NamedTuple):
+    problem: Problem
+    lambdas: Array
+    score_arguments: tuple[FloatArray, ...]
+    aliased: Array
+    curvature: Array
+
+
+def _gradient(score: Callable[..., Array], theta: Array, inputs: _FitInputs) -> Array:
+    """The gradient of the penalised loss."""
+    problem = inputs.problem
+    scores = problem.weight * score(problem.residual(theta), *inputs.score_arguments)
+    return 2 * problem.penalty.times(inputs.lambdas, theta) - problem.design.transpose_times(scores)
+
+
+def _inverse_hessian(theta: Array, inputs: _FitInputs) -> LinearMap:
+    """The inverse of the Hessian. It is approximate, since the factor includes a small ridge."""
+    problem = inputs.problem
+    matrix = gram(problem.with_banded_field().design, problem.weight * inputs.curvature)
+    return factorise(matrix, problem.penalty, inputs.lambdas, inputs.aliased).solve
+
+
 def attach(
-    slope: Callable[..., Array],
-    inputs: tuple[Problem, Array, tuple[Any, ...]],
+    score: Callable[..., Array],
+    inputs: tuple[Problem, Array, tuple[FloatArray, ...]],
     solved: tuple[Array, Array, Array],
 ) -> Array:
-    """A solved theta, with first and second derivatives in the `inputs`.
+    """A solved theta, with its derivatives in the `inputs`.
 
-    Those are the problem, the lambdas, and the arguments after the residual of `slope`, the loss's.
-    `solved` holds theta, its dropped coordinates, and the loss's curvature in each row.
+    Args:
+        score: The derivative of the loss in the residual, which is its first argument.
+        inputs: The problem, the lambdas, and the other arguments of `score`.
+        solved: theta, which of its coordinates are aliased, and the loss's curvature in each row.
     """
-    return solved[0]
-
-
-@attach.defjvp
-def _attach_jvp(slope: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (problem, lambdas, _), (theta, dropped, curvature) = lax.stop_gradient(primals)
-    matrix = gram(problem.with_banded_field().design, problem.weight * curvature)
-    factor = factorise(matrix, problem.penalty, lambdas, dropped)
-
-    # Each Newton step from the solution has length zero, and makes one more order of derivative
-    # exact. A rule that called itself would be simpler, but JAX drops such rules inside a scan.
-    def follow(inputs: tuple[Problem, Array, tuple[Any, ...]]) -> Array:
-        (design, penalty, y, weight), lambdas, arguments = inputs
-
-        def step(theta: Array, _: None) -> tuple[Array, None]:
-            score = design.transpose_times(weight * slope(y - design.times(theta), *arguments))
-            score -= 2 * penalty.times(lambdas, theta)
-            return theta + factor.solve(score - lax.stop_gradient(score)), None
-
-        return lax.scan(step, theta, length=2)[0]
-
-    return jax.jvp(follow, primals[:1], tangents[:1])
+    theta, aliased, curvature = solved
+    named = _FitInputs(*inputs, aliased, curvature)
+    return implicit_solution(partial(_gradient, score), _inverse_hessian, theta, named, refine=True)
