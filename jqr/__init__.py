@@ -11,6 +11,7 @@ from jqr.additive.boosting.engine import Boosting
 from jqr.additive.engine import Engine
 from jqr.additive.fit import additive_expectile, additive_quantile, smoothing_score
 from jqr.additive.gibbs.engine import Gibbs
+from jqr.additive.lambdas import Lambdas
 from jqr.additive.penalized.engine import Penalized
 from jqr.additive.result import AdditiveFit
 from jqr.core.checks import FitWarning
@@ -30,6 +31,7 @@ __all__ = [
     "Engine",
     "FitWarning",
     "Gibbs",
+    "Lambdas",
     "LocalFit",
     "Model",
     "Penalized",

@@ -174,7 +174,7 @@ class AdditiveRegressor(_Regressor):
         loss: str = "quantile",
         formula: str | None = None,
         method: Engine | None = None,
-        k: int = 24,
+        k: int | None = None,
         lambdas: ArrayLike | None = None,
         smoothing: ArrayLike | None = None,
         neighbours: Mapping[str, Neighbours] | None = None,

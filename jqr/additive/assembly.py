@@ -1,7 +1,7 @@
 """Assembling a model's terms into one design matrix and one set of penalties."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ from jqr.linalg.banded_cholesky import banded_penalty
 from jqr.linalg.design import Design, DesignShape, stored_coefficients
 from jqr.linalg.penalty import MeanPenalty, OffDiagonal, Penalty
 from jqr.terms.base import MAX_CORE, Basis, Rows, Term, check_size
+
+# It makes theta from the saved coordinates of the intercept and of each term.
+type JoinCoordinates = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 MAX_ENTRIES = 300_000_000  # Entries stored in the design: 3.6 GB with their indices.
 MAX_CROSS = 100_000_000  # Grouped coordinates times core ones: 800 MB for each of a few copies.
@@ -79,6 +82,41 @@ class Structure:
     def names(self) -> list[str]:
         """The names of the terms, made unique."""
         return text.unique_names([term.name for term in self.terms])
+
+    @property
+    def rows(self) -> int:
+        """The number of the caller's rows, if there is a term."""
+        return len(self.terms[0].missing()) if self.terms else 0
+
+    @property
+    def term_of_coordinate(self) -> np.ndarray:
+        """The term of each coordinate, counted from 1. The intercept's is 0."""
+        owners = np.zeros(self.shape.size, np.int32)
+        for term, place in enumerate(self.places, 1):
+            owners[as_slice(place.coordinates)] = term
+        return owners
+
+    @property
+    def term_of_penalty(self) -> np.ndarray:
+        """The term of each penalty, counted from 1."""
+        counts = np.array([len(place.penalties) for place in self.places], int)
+        return np.repeat(np.arange(1, len(counts) + 1, dtype=np.int32), counts)
+
+    def with_terms(
+        self, terms: Sequence[Term], weight: FloatArray
+    ) -> tuple["Structure", list[Rows]]:
+        """As `assemble`, for the same terms with other spline bases."""
+        sizes = [[margin.size for t in own for margin in t.margins] for own in (terms, self.terms)]
+        if sizes[0] != sizes[1]:
+            return assemble_settled(terms, weight)
+        rows = [term.rows() for term in terms]
+        transforms = [
+            term.basis(own, weight).transform if place.storage <= Storage.SPARSE else None
+            for term, own, place in zip(terms, rows, self.places, strict=True)
+        ]
+        return replace(
+            self, terms=tuple(terms), transform=_transform(transforms, self.places)
+        ), rows
 
     def design(self, rows: Sequence[Rows], precision: Precision, count: int) -> Design:
         """The design from each term's `count` rows."""
@@ -216,10 +254,10 @@ def _penalty(bases: Sequence[Basis], places: Sequence[Place], shape: DesignShape
     return Penalty(diagonals, concatenated(entries), concatenated(means), band)
 
 
-def _transform(bases: Sequence[Basis], places: Sequence[Place]) -> FloatArray:
+def _transform(transforms: Sequence[FloatArray | None], places: Sequence[Place]) -> FloatArray:
     """The block-diagonal matrix of the intercept's 1 and the narrow terms' transforms."""
-    transforms = (bases[term].transform for term in _in_design_order(places))
-    blocks = [np.ones((1, 1)), *(block for block in transforms if block is not None)]
+    ordered = (transforms[term] for term in _in_design_order(places))
+    blocks = [np.ones((1, 1)), *(block for block in ordered if block is not None)]
     xp, ends = namespace(blocks), np.cumsum([block.shape[1] for block in blocks]).tolist()
     rows = (
         xp.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end)))
@@ -258,7 +296,7 @@ def assemble_settled(terms: Sequence[Term], weight: FloatArray) -> tuple[Structu
     penalty = _penalty(bases, places, shape)
     structure = Structure(
         terms=tuple(terms),
-        transform=_transform(bases, places),
+        transform=_transform([basis.transform for basis in bases], places),
         penalty=penalty,
         centres=tuple(basis.centre for basis in bases),
         places=places,

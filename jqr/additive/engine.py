@@ -1,7 +1,7 @@
 """What an engine must do, and what it hands back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,6 +10,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jqr.additive.assembly import JoinCoordinates
+from jqr.additive.lambdas import Lambdas
+from jqr.additive.pooled.model import PooledModel
 from jqr.additive.task import Task
 from jqr.core import checks, text
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
@@ -17,9 +20,6 @@ from jqr.core.parallel import each
 from jqr.io.documents import Document
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import DesignShape
-
-# It makes theta from the saved coordinates of the intercept and of each term.
-type JoinCoordinates = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
 class Solution(NamedTuple):
@@ -55,6 +55,22 @@ class Solution(NamedTuple):
             aliased=xp.zeros(theta.shape, bool),
             converged=xp.isfinite(theta).all(1),
         )
+
+
+class Uncertainty(NamedTuple):
+    """What intervals are made from. Each block and array has a first axis over the fits.
+
+    Attributes:
+        covariance: That of each fit's error in theta.
+        pooled: A model of the rows' scales and of the response's atoms.
+        relative: A further covariance, of an error that is multiplied by each row's scale.
+        centre: The theta about which the limits lie, if it is not the solution's.
+    """
+
+    covariance: BlockMatrix
+    pooled: PooledModel | None = None
+    relative: BlockMatrix | None = None
+    centre: FloatArray | None = None
 
 
 class Duals(NamedTuple):
@@ -105,14 +121,18 @@ class Engine(ABC):
     name: ClassVar[str] = "custom"
     details_name: ClassVar[str | None] = None
 
+    def prepare(self, task: Task) -> Task:
+        """The task to solve. `task.with_pooled` gives it chosen bases and a scale for each row."""
+        return task
+
     @abstractmethod
     def solve(self, task: Task) -> Solution:
         """Make each of the task's fits, in its standard units and its array library."""
 
-    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> BlockMatrix:
+    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> Uncertainty:
         """The covariance of each fit's error in theta, from which intervals are made.
 
-        `cluster` numbers the rows' clusters from 0. Each block has a first axis over the fits.
+        `cluster` numbers the rows' clusters from 0.
         """
         raise ValueError(
             f"{type(self).__name__} gives no intervals, since it has no covariance method. "
@@ -122,6 +142,12 @@ class Engine(ABC):
     def details[R](self, task: Task, solution: Solution, finish: Callable[[Solution], R]) -> object:
         """What `AdditiveFit.details` gives. `finish` turns a solution of this task into a fit."""
         return None
+
+    def reported_lambdas(
+        self, task: Task, solution: Solution, values: FloatArray
+    ) -> FloatArray | Lambdas:
+        """What `AdditiveFit.lambdas` gives, from their `values` in the caller's units."""
+        return values
 
     def certificate(self, task: Task, solution: Solution) -> Duals | None:
         """What `AdditiveFit.certificate` gives."""
@@ -166,9 +192,9 @@ def warn_unconverged(solution: Solution, advice: str = "") -> None:
         checks.warn(f"{message} {advice}".rstrip())
 
 
-def sample_covariance(task: Task, errors: FloatArray) -> BlockMatrix:
+def sample_covariance(task: Task, errors: FloatArray) -> Uncertainty:
     """Each fit's mean outer product of errors in theta, from (fits, draws, coordinates)."""
-    return each(_mean_outer, (), errors, shape=task.structure.shape)
+    return Uncertainty(each(_mean_outer, (), errors, shape=task.structure.shape), task.pooled)
 
 
 @partial(jax.jit, static_argnames=("shape",))

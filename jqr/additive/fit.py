@@ -5,15 +5,16 @@ from numpy.typing import ArrayLike
 
 from jqr.additive.engine import Engine
 from jqr.additive.engines import read_engine
+from jqr.additive.lambdas import Lambdas
+from jqr.additive.newton.marginal_likelihood import FitSettings
 from jqr.additive.penalized import criteria
-from jqr.additive.penalized.marginal_likelihood import FitSettings
 from jqr.additive.problem import check_aliasing
 from jqr.additive.result import AdditiveFit
 from jqr.additive.task import Terms, read_task
 from jqr.core import checks
 from jqr.core.dispatch import FloatArray, is_traced
 from jqr.core.losses import EXPECTILE, QUANTILE, Loss, loss_named
-from jqr.core.parallel import each
+from jqr.core.parallel import blas_threads, each
 
 
 def additive_quantile(
@@ -24,13 +25,15 @@ def additive_quantile(
     lambdas: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     smoothing: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
     method: Engine | None = None,
 ) -> AdditiveFit:
     """Structured additive quantile regression.
 
     The fit minimises sum_i weights_i rho_tau(y_i - eta_i) + sum_j lambdas_j g_j' K_j g_j, where
     eta is an intercept plus the terms. With `lambdas`, or no penalties, it is the exact minimiser.
-    Otherwise the lambdas and the `smoothing` are chosen for accuracy.
+    Otherwise it is the most accurate estimate that jqr can make: every level starts from one model
+    of location and scale, with bases chosen from the data, and departs from it on evidence.
 
     Args:
         terms: A list from `jqr.terms`. Rows with a missing value are dropped.
@@ -41,6 +44,7 @@ def additive_quantile(
         weights: (rows,). A row of weight 2 counts as that row twice, and one of 0 not at all.
         smoothing: The standard deviation, in the units of y, of normal noise over which the loss
             is averaged. 0 gives the exact loss.
+        cluster: (rows,). Labels. Smoothing and intervals allow for dependence within a cluster.
         method: `Penalized()`, the default; `Gibbs()`; `Boosting()`; or your own `Engine`.
 
     Returns:
@@ -56,7 +60,7 @@ def additive_quantile(
         >>> fit.coefficients.round(9)
         array([1., 2.])
     """
-    return fit_terms(QUANTILE, terms, y, tau, lambdas, smoothing, weights, method)
+    return fit_terms(QUANTILE, terms, y, tau, lambdas, smoothing, weights, method, cluster)
 
 
 def additive_expectile(
@@ -66,6 +70,7 @@ def additive_expectile(
     *,
     lambdas: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
     method: Engine | None = None,
 ) -> AdditiveFit:
     """Structured additive expectile regression; at level 0.5, penalised least squares.
@@ -79,6 +84,7 @@ def additive_expectile(
         tau: Levels in (0, 1). They broadcast against the leading axes of `lambdas`.
         lambdas: (..., penalties), or one number for all. By default they are chosen.
         weights: (rows,). A row of weight 2 counts as that row twice.
+        cluster: (rows,). Labels of the rows that may be dependent.
         method: `Penalized()`, the default; `Boosting()`; or your own `Engine`.
 
     Returns:
@@ -93,7 +99,7 @@ def additive_expectile(
         >>> additive_expectile([linear(range(5))], [1, 3, 99, 7, 9], 0.5).coefficients.round(9)
         array([19.8,  2. ])
     """
-    return fit_terms(EXPECTILE, terms, y, tau, lambdas, None, weights, method)
+    return fit_terms(EXPECTILE, terms, y, tau, lambdas, None, weights, method, cluster)
 
 
 def fit_terms(
@@ -105,17 +111,28 @@ def fit_terms(
     smoothing: ArrayLike | None,
     weights: ArrayLike | None,
     method: Engine | None,
+    cluster: ArrayLike | None = None,
 ) -> AdditiveFit:
     """`additive_quantile` for any loss."""
     engine = read_engine(method)
     lambdas = _given_once("lambdas", lambdas, engine)
     smoothing = _given_once("smoothing", smoothing, engine)
-    task = read_task(loss, terms, y, tau, lambdas, smoothing, weights)
-    solution = engine.solve(task)
+    task = read_task(loss, terms, y, tau, _plain(lambdas), smoothing, weights, cluster)
+    with blas_threads(1):
+        task = (
+            lambdas.restored(task, smoothing)
+            if isinstance(lambdas, Lambdas)
+            else engine.prepare(task)
+        )
+        solution = engine.solve(task)
     if not is_traced(solution):
         check_aliasing(task.structure, task.problem, solution.aliased[0])
         engine.report(task, solution)
     return AdditiveFit.of(task, solution, engine)
+
+
+def _plain[T](lambdas: T | Lambdas) -> T | FloatArray:
+    return lambdas.values if isinstance(lambdas, Lambdas) else lambdas
 
 
 def _given_once(name: str, argument: ArrayLike | None, engine: Engine) -> ArrayLike | None:
@@ -167,7 +184,9 @@ def smoothing_score(
     rho = loss_named(loss)
     if rho.kinked:
         checks.positive("smoothing", 0 if smoothing is None else smoothing)
-    task = read_task(rho, terms, y, tau, checks.positive("lambdas", lambdas), smoothing, weights)
+    task = read_task(
+        rho, terms, y, tau, checks.positive("lambdas", _plain(lambdas)), smoothing, weights
+    )
     xp = task.precision.xp
     width = 0 * task.tau if task.width is None else task.width
     settings = FitSettings(task.tau, task.lambdas, width)

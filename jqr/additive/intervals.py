@@ -1,13 +1,21 @@
-"""Half-widths of confidence limits for rows of a design, from the covariance of theta."""
+"""Confidence limits for curves and effects, from the uncertainty of theta."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jqr.core.arrays import matmul
+from jqr.additive.engine import Uncertainty
+from jqr.additive.marginal import fewest_clusters
+from jqr.additive.prediction import NewRows, Predictions, on_atoms
+from jqr.additive.task import Task
+from jqr.core.arrays import constant, matmul
+from jqr.core.dispatch import FloatArray, Precision, namespace
+from jqr.core.losses import normal_quantile
+from jqr.core.parallel import each
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
 from jqr.linalg.gram import quadratic_forms
@@ -52,16 +60,85 @@ def _critical_value(
 
 
 @partial(jax.jit, static_argnames=("simultaneous",))
-def half_widths(
+def _half_widths(
     design: Design,
     centre: Array | None,
+    scale: Array | None,
     coverage: Array,
-    covariance: BlockMatrix,
+    fit: Uncertainty,
     *,
     simultaneous: bool,
 ) -> Array:
     """Half-widths of normal limits for (z_i - centre)' theta, of shape (rows,), for one fit."""
-    critical = ndtri((1 + coverage) / 2)
+    critical, covariance = ndtri((1 + coverage) / 2), fit.covariance
+    variance = _variance(design, centre, covariance)
+    if fit.relative is not None and scale is not None:
+        variance += scale**2 * _variance(design, centre, fit.relative)
+        typical = jnp.exp(2 * jnp.log(scale).mean())
+        covariance = covariance.plus(jax.tree.map(typical.__mul__, fit.relative))
     if simultaneous:
         critical = jnp.maximum(critical, _critical_value(design, centre, covariance, coverage))
-    return critical * jnp.sqrt(_variance(design, centre, covariance))
+    return critical * jnp.sqrt(variance)
+
+
+def half_widths(
+    task: Task,
+    uncertainty: Uncertainty,
+    design: Design,
+    centre: FloatArray | None,
+    coverage: FloatArray,
+    *,
+    simultaneous: bool,
+    of_effect: bool = False,
+) -> FloatArray:
+    """In the caller's units, as (fits, rows). An effect is shown where the scale is typical."""
+    precision, model, scale = Precision.of([design.value], [coverage]), uncertainty.pooled, None
+    rows, design = (
+        design.dense.shape[1],
+        design.padded() if design is not task.problem.design else design,
+    )
+    if model is not None and uncertainty.relative is not None:
+        scale = (
+            model.typical_scale(task.problem) + 0 * design.dense[0]
+            if of_effect
+            else model.scale_at(design)
+        )
+    shared = constant((design, centre, scale, precision.cast(coverage)))
+    fits = uncertainty._replace(pooled=None, centre=None)
+    half = each(_half_widths, shared, fits, simultaneous=bool(simultaneous))
+    return half[:, :rows] * precision.cast(task.y_scale.unit)
+
+
+def limits(
+    task: Task,
+    theta: FloatArray,
+    uncertainty: Uncertainty,
+    rows: NewRows,
+    coverage: FloatArray,
+    *,
+    simultaneous: bool,
+) -> tuple[FloatArray, FloatArray]:
+    """The lower and upper limits about each level's own curve, as (fits, rows)."""
+    rows = rows._replace(known_design=rows.design(task))
+    found = Predictions.of(task, theta if uncertainty.centre is None else uncertainty.centre, rows)
+    half = half_widths(
+        task, uncertainty, rows.design(task), None, coverage, simultaneous=simultaneous
+    )
+    xp, half = namespace(half), half[:, : len(rows.missing)]
+    if found.marginal_shift is not None:  # It is about as uncertain as the effects' variance.
+        half = xp.hypot(
+            half,
+            normal_quantile((1 + coverage) / 2)
+            * found.marginal_shift
+            / fewest_clusters(task) ** 0.5,
+        )
+    lower, upper = found.latent - half, found.latent + half
+    if task.loss.kinked:
+        # If all the rows could well lie on one side of the true curve, they set no limit there.
+        weight, tau = task.problem.weight, task.tau[:, None]
+        count, miss = weight.sum() ** 2 / (weight**2).sum(), 1 - coverage
+        lower, upper = (
+            lower - xp.where((1 - tau) ** count > miss, np.inf, 0),
+            upper + xp.where(tau**count > miss, np.inf, 0),
+        )
+    return on_atoms(task, uncertainty.pooled, lower), on_atoms(task, uncertainty.pooled, upper)

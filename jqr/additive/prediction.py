@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jqr.additive.marginal import has_unseen, marginal_shifts
+from jqr.additive.pooled.model import PooledModel
 from jqr.additive.task import Task
 from jqr.core.arrays import concatenated
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
@@ -22,9 +24,25 @@ class NewRows(NamedTuple):
     terms: Sequence[Term]
     missing: BoolArray  # Whether each row lacks a covariate.
     precision: Precision
+    known_design: Design | None = None
 
     @staticmethod
-    def read(task: Task, new: Sequence[Covariates]) -> "NewRows":
+    def read(task: Task, new: Sequence[Covariates] | None, *, marginal: bool = False) -> "NewRows":
+        """By default the task's own rows. With `marginal`, no random effect counts as seen."""
+        rows = NewRows._own(task) if new is None else NewRows._new(task, new)
+        if not marginal:
+            return rows
+        return rows._replace(terms=[term.marginal() for term in rows.terms], known_design=None)
+
+    @staticmethod
+    def _own(task: Task) -> "NewRows":
+        terms = task.structure.terms
+        flags = [np.zeros(task.rows, bool), *(term.missing() for term in terms)]
+        missing = namespace(task).asarray(flags).any(0)
+        return NewRows(terms, missing, task.precision, task.problem.design)
+
+    @staticmethod
+    def _new(task: Task, new: Sequence[Covariates]) -> "NewRows":
         fitted = task.structure.terms
         if not isinstance(new, list | tuple) or len(new) != len(fitted):
             raise ValueError(f"Pass a list with the covariates of each of the {len(fitted)} terms.")
@@ -38,11 +56,17 @@ class NewRows(NamedTuple):
         return NewRows(terms, precision.xp.asarray(flags).any(0), precision)
 
     def design(self, task: Task) -> Design:
+        if self.known_design is not None:
+            return self.known_design
         rows = [term.rows() for term in self.terms]
         return task.structure.design(rows, self.precision, len(self.missing))
 
     def chunks(self) -> list["NewRows"]:
-        if self.precision.xp is not np or len(self.missing) <= _CHUNK:
+        if (
+            self.precision.xp is not np
+            or len(self.missing) <= _CHUNK
+            or self.known_design is not None
+        ):
             return [self]
         cuts = (slice(start, start + _CHUNK) for start in range(0, len(self.missing), _CHUNK))
         return [
@@ -58,22 +82,43 @@ def linear_predictors(design: Design, theta: FloatArray) -> FloatArray:
     return jax.vmap(design.times)(Precision.of([theta, design.value]).cast(theta))
 
 
-def curves(task: Task, design: Design, missing: BoolArray, theta: FloatArray) -> FloatArray:
-    """The same in the caller's units, without padding, and NaN where a covariate is `missing`."""
-    values = linear_predictors(design, theta)[:, : len(missing)]
-    precision = Precision.of([values])
-    y_scale = jax.tree.map(precision.cast, task.y_scale)
-    return precision.xp.where(task.valid[:, None] & ~missing[None], y_scale.undo(values), np.nan)
+class Predictions(NamedTuple):
+    """Each fit at some rows, as (fits, rows) in the caller's units. NaN marks a missing covariate.
+
+    Attributes:
+        curves: The predictions.
+        latent: The same before any is moved onto an atom of the response.
+        marginal_shift: The part of those that allows for unseen random effects, if there are any.
+    """
+
+    curves: FloatArray
+    latent: FloatArray
+    marginal_shift: FloatArray | None
+
+    @staticmethod
+    def of(task: Task, theta: FloatArray, rows: NewRows) -> "Predictions":
+        design, shift = rows.design(task), None
+        values = linear_predictors(design, theta)[:, : len(rows.missing)]
+        precision = Precision.of([values])
+        if has_unseen(rows.terms):
+            shift = marginal_shifts(task, theta, rows.terms, design)
+            values, shift = values + shift, shift * task.y_unit
+        values = jax.tree.map(precision.cast, task.y_scale).undo(values)
+        latent = precision.xp.where(task.valid[:, None] & ~rows.missing[None], values, np.nan)
+        return Predictions(on_atoms(task, task.pooled, latent), latent, shift)
 
 
-def predict(task: Task, theta: FloatArray, new: Sequence[Covariates] | None = None) -> FloatArray:
-    """Each fit at the `new` covariates, or else at the task's own: (fits, rows)."""
-    if new is None:
-        flags = [np.zeros(task.rows, bool), *(term.missing() for term in task.structure.terms)]
-        missing = namespace(task, theta).asarray(flags).any(0)
-        return curves(task, task.problem.design, missing, theta)
-    chunks = NewRows.read(task, new).chunks()
-    return concatenated([curves(task, one.design(task), one.missing, theta) for one in chunks], -1)
+def on_atoms(task: Task, model: PooledModel | None, values: FloatArray) -> FloatArray:
+    """Values in the caller's units, with those in an atom's interval moved onto it."""
+    if model is None or model.atoms is None:
+        return values
+    return model.atoms.in_units(task.y_scale).snapped(values)
+
+
+def predict(task: Task, theta: FloatArray, rows: NewRows) -> FloatArray:
+    """Each fit at the rows: (fits, rows)."""
+    chunks = [rows] if has_unseen(rows.terms) else rows.chunks()
+    return concatenated([Predictions.of(task, theta, one).curves for one in chunks], -1)
 
 
 class TermGrid(NamedTuple):

@@ -11,10 +11,10 @@ from jax import Array
 
 from jqr.additive.assembly import Structure
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import BoolArray, FloatArray, Precision
+from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.linalg.design import Design, DesignShape
 from jqr.linalg.penalty import Penalty
-from jqr.terms.base import Rows
+from jqr.terms.base import Rows, Term
 
 # Fewest regions for which the banded Cholesky factor repays its compilation within a few fits.
 _LEAST_BANDED_REGIONS = 768
@@ -73,10 +73,35 @@ class Problem(NamedTuple):
         """y - Z theta."""
         return jnp.subtract(self.y, self.design.times(theta))
 
-    def mean(self, values: FloatArray) -> Array:
-        """The weighted mean over the rows."""
-        weight = jnp.asarray(self.weight)
-        return matmul(weight, values.astype(weight.dtype)) / weight.sum()
+    def mean[A: FloatArray](self, values: A) -> A:
+        """The weighted mean over the rows, which are on the last axis."""
+        xp = namespace(self.weight, values)
+        return xp.divide(
+            matmul(xp.asarray(values, self.weight.dtype), self.weight), self.weight.sum()
+        )
+
+    def within_used(self, values: FloatArray) -> FloatArray:
+        """Values by row, kept within their range over the rows that have weight."""
+        xp, used = namespace(self, values), self.weight > 0
+        return xp.clip(
+            values, xp.where(used, values, np.inf).min(), xp.where(used, values, -np.inf).max()
+        )
+
+    def standardised(self, scale: FloatArray) -> "Problem":
+        """With each row of the design and the response divided by its `scale`."""
+        dense, value = (part / scale[None] for part in (self.design.dense, self.design.value))
+        return self._replace(
+            design=replace(self.design, dense=dense, value=value), y=self.y / scale
+        )
+
+    def with_terms(
+        self, structure: Structure, terms: Sequence[Term]
+    ) -> tuple[Structure, "Problem"]:
+        """The structure and the problem, once the structure's terms have other spline bases."""
+        y, weight = self.y[: structure.rows], self.weight[: structure.rows]
+        xp = namespace(self)
+        structure, rows = structure.with_terms(terms, xp.where(weight.any(), weight, 1))
+        return structure, Problem.of(structure, rows, y, weight, Precision(xp, y.dtype))
 
     @property
     def effective_rows(self) -> Array:

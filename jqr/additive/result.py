@@ -12,18 +12,19 @@ from numpy.typing import ArrayLike
 
 from jqr.additive import intervals, prediction, saving, shortfall
 from jqr.additive.assembly import as_slice
-from jqr.additive.engine import Duals, Engine, Solution
+from jqr.additive.engine import Duals, Engine, Solution, Uncertainty
+from jqr.additive.lambdas import Lambdas
 from jqr.additive.prediction import NewRows, TermGrid
 from jqr.additive.task import Task
 from jqr.core import checks, rearrangement, text
 from jqr.core.arrays import constant, matmul
-from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, namespace
-from jqr.core.parallel import each
+from jqr.core.dispatch import BoolArray, FloatArray, is_traced, namespace
 from jqr.io import model_file
 from jqr.io.documents import Document
-from jqr.linalg.blocks import BlockMatrix
-from jqr.linalg.design import Design
 from jqr.terms.base import Covariates, Term
+
+# In scales. Noise makes neighbouring levels of an automatic fit cross by less than this.
+_LARGEST_CROSSING = 0.25
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +36,7 @@ class AdditiveFit:
         fitted: (..., rows). Each level's own solution. Unlike `predict`, these may cross.
         coefficients: (..., coefficients). The intercept, then those of each term in its own basis
             and units. A column that earlier unpenalised ones span has coefficient 0.
-        lambdas: (..., penalties).
+        plain_lambdas: (..., penalties). The numbers in `lambdas`.
         edf: (..., terms). The effective degrees of freedom; the intercept has one more.
         converged: Whether each fit is what its method set out to find.
         tau, smoothing: What each fit was made with.
@@ -50,7 +51,7 @@ class AdditiveFit:
 
     fitted: FloatArray
     coefficients: FloatArray
-    lambdas: FloatArray
+    plain_lambdas: FloatArray
     edf: FloatArray
     converged: BoolArray
     tau: FloatArray
@@ -70,9 +71,9 @@ class AdditiveFit:
             for place in task.structure.places
         ]
         return AdditiveFit(
-            fitted=task.batched(prediction.predict(task, solution.theta)),
+            fitted=task.batched(prediction.predict(task, solution.theta, NewRows.read(task, None))),
             coefficients=task.batched(coefficients),
-            lambdas=task.batched(xp.asarray(lambdas * task.lambda_unit)),
+            plain_lambdas=task.batched(xp.asarray(lambdas * task.lambda_unit)),
             edf=task.batched(xp.concatenate([solution.edf[:, :0], *edf], 1)),
             converged=task.batched(solution.converged & task.valid),
             tau=task.batched(xp.asarray(task.tau)),
@@ -81,6 +82,11 @@ class AdditiveFit:
             solution=solution,
             method=method,
         )
+
+    @property
+    def lambdas(self) -> FloatArray | Lambdas:
+        """(..., penalties). An automatic fit's also carry its other choices; see `Lambdas`."""
+        return self.method.reported_lambdas(self.task, self.solution, self.plain_lambdas)
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -106,7 +112,11 @@ class AdditiveFit:
         return self.method.details(self.task, self.solution, finish)
 
     def predict(
-        self, new: Sequence[Covariates] | None = None, *, rearrange: bool = True
+        self,
+        new: Sequence[Covariates] | None = None,
+        *,
+        rearrange: bool = True,
+        marginal: bool = False,
     ) -> FloatArray:
         """The fit at new covariates.
 
@@ -114,6 +124,8 @@ class AdditiveFit:
             new: An entry for each term: an array of shape (rows,), or a tuple of them for a term
                 with several covariates. By default, the rows of the fit.
             rearrange: Sort the levels at each row, so that they do not cross.
+            marginal: Predict over all values of the random effects, as is always done for a
+                cluster that the fit never saw.
 
         Returns:
             The batch shape followed by the rows, with NaN where a covariate is missing.
@@ -123,9 +135,10 @@ class AdditiveFit:
             without crossing.
         """
         curves = self.fitted
-        if new is not None:
+        if new is not None or marginal:
             self._require_single("predict(new)")
-            curves = self.task.batched(prediction.predict(self.task, self.solution.theta, new))
+            rows = NewRows.read(self.task, new, marginal=marginal)
+            curves = self.task.batched(prediction.predict(self.task, self.solution.theta, rows))
         return self._rearranged(curves) if rearrange else curves
 
     def interval(
@@ -135,6 +148,7 @@ class AdditiveFit:
         coverage: float = 0.95,
         simultaneous: bool = False,
         cluster: ArrayLike | None = None,
+        marginal: bool = False,
     ) -> tuple[FloatArray, FloatArray]:
         """Confidence limits for the true quantiles or expectiles, about `predict(new)`.
 
@@ -142,27 +156,26 @@ class AdditiveFit:
         penalties and for a scale that changes.
 
         Args:
-            new: As for `predict`.
+            new, marginal: As for `predict`.
             coverage: The probability that the limits hold.
             simultaneous: Make them hold for all the rows asked for at once.
             cluster: A label for each row of the fit, to allow for dependence within a cluster.
+                By default, the fit's own `cluster`.
 
         Returns:
             The lower and the upper limits, each shaped as `predict(new)` is.
         """
         self._require_single("interval")
-        task, design, curves = self.task, self.task.problem.design, self.fitted
-        if new is not None:
-            rows = NewRows.read(task, new)
-            design = rows.design(task).padded()
-            curves = prediction.curves(task, design, rows.missing, self.solution.theta)
-            curves = task.batched(curves)
-        curves = self._rearranged(curves)
+        task, theta, share = self.task, self.solution.theta, checks.coverage(coverage)
+        rows = NewRows.read(task, new, marginal=marginal)
+        curves = self._rearranged(task.batched(prediction.predict(task, theta, rows)))
         if not curves.size:
             return curves, curves
-        half = self._half_widths(design, None, coverage, simultaneous, cluster)
-        half = half[..., : curves.shape[-1]]
-        return curves - half, curves + half
+        found = intervals.limits(
+            task, theta, self._uncertainty(cluster), rows, share, simultaneous=simultaneous
+        )
+        lower, upper = map(task.batched, found)
+        return namespace(lower).minimum(lower, curves), namespace(upper).maximum(upper, curves)
 
     def effect(
         self,
@@ -194,16 +207,23 @@ class AdditiveFit:
             values -= matmul(theta, centre)[:, None]
         if coverage is None:
             return grid, self.task.batched(values), None
-        half = self._half_widths(design.padded(), centre, coverage, simultaneous, cluster)
-        return grid, self.task.batched(values), half[..., : values.shape[1]]
+        half = intervals.half_widths(
+            self.task,
+            self._uncertainty(cluster),
+            design,
+            centre,
+            checks.coverage(coverage),
+            simultaneous=simultaneous,
+            of_effect=True,
+        )
+        return grid, self.task.batched(values), self.task.batched(half)
 
     def expected_shortfall(
         self, alpha: ArrayLike, new: Sequence[Covariates] | None = None
     ) -> np.ndarray:
         """E[Y | Y is below its alpha-quantile], from an expectile model.
 
-        It refits the terms at the level whose curve has a share alpha of the rows below it. That
-        curve is the quantile if only the location and scale of Y change.
+        It is the terms' automatic alpha-quantile less a positive gap, so it is never above that.
 
         Args:
             alpha: Shares in (0, 1).
@@ -213,7 +233,7 @@ class AdditiveFit:
             The shape of `alpha` followed by the rows.
 
         References:
-            Taylor (2008), Estimating value at risk and expected shortfall using expectiles.
+            Barendse (2020), Efficiently weighted estimation of tail and interquantile expectations.
         """
         self._require_single("expected_shortfall")
         return shortfall.expected_shortfall(self.task, alpha, new)
@@ -232,7 +252,11 @@ class AdditiveFit:
         return AdditiveFit.of(*saving.from_document(document))
 
     def _rearranged(self, curves: FloatArray) -> FloatArray:
-        stacked = self.stacked_axes
+        stacked, model = self.stacked_axes, self.task.pooled
+        if model is not None and self.task.tau.shape[-1] > 1 and curves.size:
+            flat = curves.reshape(*self.task.tau.shape, -1)
+            tolerance = _LARGEST_CROSSING * model.scale.min(-1) * self.task.y_unit
+            curves = rearrangement.contained(flat, self.task.tau, tolerance).reshape(curves.shape)
         return rearrangement.rearrange(curves, self.task.given_tau, self.tau.shape, stacked)
 
     def _require_single(self, use: str) -> None:
@@ -242,9 +266,11 @@ class AdditiveFit:
                 "or pick a fit, such as jax.tree.map(lambda a: a[0], fits)."
             )
 
-    def _covariance(self, cluster: ArrayLike | None) -> BlockMatrix:
+    def _uncertainty(self, cluster: ArrayLike | None) -> Uncertainty:
         """The engine's covariance. It can take as long as the fit, so a concrete one is kept."""
-        codes = None if cluster is None else self.task.cluster_codes(cluster, "cluster")
+        codes = (
+            self.task.cluster if cluster is None else self.task.cluster_codes(cluster, "cluster")
+        )
         key = None if codes is None or is_traced(codes) else np.asarray(codes).tobytes()
         kept = vars(self).setdefault("_covariances", {})
         if is_traced(codes) or key not in kept:
@@ -253,20 +279,6 @@ class AdditiveFit:
                 return found
             kept[key] = found
         return kept[key]
-
-    def _half_widths(
-        self,
-        design: Design,
-        centre: FloatArray | None,
-        coverage: float,
-        simultaneous: bool,
-        cluster: ArrayLike | None,
-    ) -> FloatArray:
-        cast = Precision.of([design.value], [coverage]).cast
-        shared = constant((design, centre, cast(checks.coverage(coverage))))
-        covariance = self._covariance(cluster)
-        half = each(intervals.half_widths, shared, covariance, simultaneous=bool(simultaneous))
-        return self.task.batched(half * cast(self.task.y_scale.unit))
 
     def __repr__(self) -> str:
         kind = f"Additive {self.task.loss.name} fit"

@@ -7,6 +7,7 @@ rebuilt from the covariates, and intervals are computed from it afresh.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from jqr.additive.assembly import Place, Storage, Structure, as_slice, assemble_settled
 from jqr.additive.engine import Engine, Solution
 from jqr.additive.engines import ENGINES
+from jqr.additive.pooled import saving as pooled_saving
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core.dispatch import Precision
@@ -57,6 +59,10 @@ def to_document(task: Task, solution: Solution, engine: Engine) -> Document:
         "converged": solution.converged,
         "smoothing": solution.width,
         "lambdas_given": task.lambdas is not None,
+        "cluster": None if task.cluster is None else task.cluster[: task.rows],
+        "pooled": None
+        if task.pooled is None
+        else pooled_saving.to_document(structure, task.pooled, task.rows),
         "intercept": intercept,
         "terms": [
             {
@@ -167,6 +173,9 @@ def from_document(document: Document) -> tuple[Task, Solution, Engine]:
         width=None,
         valid=valid,
         given_tau=given_tau,
+        cluster=None,
+        pooled=None,
+        departures=None,
         loss=loss,
         rows=len(y),
         batch=batch,
@@ -175,6 +184,12 @@ def from_document(document: Document) -> tuple[Task, Solution, Engine]:
     parts, join = [document["intercept"], *saved], partial(_join, structure, changes)
     converted = map(partial(_edf_and_aliased, fits=fits), parts, [None, *changes])
     edf, aliased = map(structure.joined, zip(*converted, strict=True))
+    if document.get("cluster") is not None:
+        codes = documents.indices(document, "cluster", len(y), within=range(len(y) + 1))
+        task = replace(task, cluster=task.cluster_codes(codes, "cluster"))
+    if document.get("pooled") is not None:
+        model = pooled_saving.from_document(document["pooled"], structure, join, len(y), aliased[0])
+        task = replace(task, pooled=model.with_rows(len(y), len(task.problem.y)))
     engine, details = engine_class.from_document(document["engine"], task, join)
     solution = Solution(
         theta=join([documents.array(part, "coordinates", fits, None) for part in parts]),

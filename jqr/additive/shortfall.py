@@ -1,4 +1,9 @@
-"""Expected shortfall from expectiles (Taylor 2008)."""
+"""Expected shortfall: the mean of the lowest share alpha of the response.
+
+It is q - E (q - Y)+ / alpha for the alpha-quantile q, also where Y has atoms. An error in q changes
+that only to second order (Barendse 2020, Efficiently weighted estimation of tail and interquantile
+expectations).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,55 +12,45 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.additive.penalized.engine import Penalized
-from jqr.additive.prediction import predict
+from jqr.additive.prediction import NewRows, Predictions
 from jqr.additive.task import Task
 from jqr.core import checks
 from jqr.core.dispatch import is_traced
+from jqr.core.losses import EXPECTILE, QUANTILE
 from jqr.terms.base import Covariates
 
-_ROUNDS = 3  # Refits in the search for each level, after which it hardly moves.
-_NEAR_HALF = 0.15  # Within this distance of level 0.5, mu - e is too small to give its own shape.
-_MOST_EXTREME = 1e-6  # The levels stay this far inside (0, 1).
-_TINY = 1e-300  # Keeps 0/0 out of a fit without residuals.
-
-
-def _level_of(residual: np.ndarray, alpha: float, weight: np.ndarray) -> float:
-    """The level whose expectile of the residuals is their alpha-quantile."""
-    beyond = residual - np.quantile(residual, alpha, weights=weight, method="inverted_cdf")
-    level = weight @ np.maximum(-beyond, 0) / (weight @ abs(beyond) + _TINY)
-    return np.clip(level, _MOST_EXTREME, 1 - _MOST_EXTREME)
+_LEAST_RATIO = 0.1  # Of a row's distance below its quantile to the mean distance, in scales.
 
 
 def expected_shortfall(
     task: Task, alpha: ArrayLike, new: Sequence[Covariates] | None
 ) -> np.ndarray:
-    """E[Y | Y < e] = e - E(e - Y)+ / alpha, for the expectile e that has a share alpha below it.
-
-    With the mean mu, E(e - Y)+ = tau (mu - e) / (1 - 2 tau). That is 0/0 at level 0.5, so near it
-    the shape of mu - e comes from a level further out, and its size from the residuals.
-    """
+    """The terms' automatic quantile fit, less a positive multiple of each row's scale."""
     if task.loss.power != 2 or is_traced(task, alpha):
         raise ValueError('Expected shortfall needs loss="expectile", outside any JAX transform.')
     alpha = checks.require("alpha", alpha, lambda a: (a > 0) & (a < 1), "strictly between 0 and 1")
-    shares = np.asarray(alpha).ravel()
-    y, weight = task.response()
-    used, weight = weight > 0, weight[weight > 0]
-    task = replace(task, valid=np.array(True))
-
-    def refit(tau: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The residuals, and the expectiles at the rows asked for, with their own lambdas."""
-        other = task.with_batch(tau)
-        theta = Penalized().solve(other).theta
-        fitted = np.asarray(predict(other, theta))
-        asked = fitted if new is None else np.asarray(predict(other, theta, new))
-        return (y - fitted)[:, used], asked
-
-    centred, mu = refit(np.array([0.5]))
-    residual = np.repeat(centred, len(shares), 0)
-    for _ in range(_ROUNDS):
-        pairs = zip(residual, shares, strict=True)
-        tau = np.array([_level_of(own, share, weight) for own, share in pairs])
-        residual, e = refit(tau)
-    further, outer = refit(np.where(abs(tau - 0.5) < _NEAR_HALF, 0.5 - _NEAR_HALF, tau))
-    size = np.maximum(-residual, 0) @ weight / ((further - centred) @ weight + _TINY)
-    return (e - (size / shares)[:, None] * (mu - outer)).reshape(*alpha.shape, e.shape[-1])
+    shares, engine = np.asarray(alpha).ravel(), Penalized()
+    task = replace(task, loss=QUANTILE, pooled=None, valid=np.array(True)).with_batch(shares)
+    task = engine.prepare(task)
+    theta = engine.solve(task).theta
+    model = task.pooled or task.with_pooled(adapts=False).pooled
+    assert model is not None
+    rows = NewRows.read(task, new)
+    design, own = rows.design(task), Predictions.of(task, theta, NewRows.read(task, None))
+    problem, unit, count = task.problem, np.asarray(task.y_unit), len(rows.missing)
+    quantiles = np.asarray(Predictions.of(task, theta, rows).curves)
+    y, _ = task.response()
+    below = np.pad(
+        np.nan_to_num(np.asarray(own.curves) - y[None]) / unit,
+        ((0, 0), (0, len(problem.y) - len(y))),
+    )
+    # A row that has been spread over an atom has no error of its own to leave out.
+    left_out = 0 if task.pooled is None else np.where(below == 0, 0, model.leave_one_out[None])
+    distances = np.maximum(below / model.scale[None] - left_out, 0) / shares[:, None]
+    regressor = model.regressor(task.structure, problem, ridge=True)
+    gaps = []
+    for distance in distances:
+        fit = regressor.fit(regressor.mean_request(task.precision.cast(distance)), EXPECTILE)
+        least = _LEAST_RATIO * problem.mean(distance)
+        gaps.append(np.maximum(design.times(fit.theta), least) * model.scale_at(design))
+    return (quantiles - unit * np.array(gaps)[:, :count]).reshape(*alpha.shape, count)

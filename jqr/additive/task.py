@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.additive.assembly import Structure, assemble
+from jqr.additive.pooled.fitting import fit_pooled
+from jqr.additive.pooled.model import DepartureChoices, PooledModel
 from jqr.additive.problem import Problem
 from jqr.core import checks, text
 from jqr.core.arguments import read_response, read_smoothing
@@ -17,7 +19,12 @@ from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_tra
 from jqr.core.losses import Loss
 from jqr.core.scaling import Scale
 from jqr.terms.base import Term
+from jqr.terms.margin import Margin
 from jqr.terms.variables import Labels
+
+# Under tracing a spline that may grow has its largest size at once, and the cost of that. So the
+# splines share this many functions, and each has at most one for this many rows.
+_TRACED_FUNCTIONS, _ROWS_FOR_FUNCTION = 192, 8
 
 type Terms = Term | Sequence[Term]
 
@@ -38,6 +45,9 @@ class Task:
         valid: (fits,). Whether each fit's options are in range, as traced ones need not be. One
             that is not valid is made with harmless stand-ins, and reported as NaN.
         given_tau: The levels in the shape that the caller gave them.
+        cluster: Each row's cluster from 0, padded as the rows are, if the fit was given any.
+        pooled: The model of location and scale, if the fits rest on one.
+        departures: How each level may depart from that model, if it is not to be chosen.
         loss: The loss to minimise.
         rows: The number of the caller's rows, before padding.
         batch: The shape that the options broadcast to. Its size is the number of fits.
@@ -52,6 +62,9 @@ class Task:
     width: FloatArray | None
     valid: BoolArray
     given_tau: FloatArray
+    cluster: IntArray | None
+    pooled: PooledModel | None
+    departures: DepartureChoices | None
     loss: Loss = jax.tree.static()
     rows: int = jax.tree.static()
     batch: tuple[int, ...] = jax.tree.static()
@@ -120,6 +133,51 @@ class Task:
             batch=batch,
         )
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the model has penalties, and the caller left all its smoothing to be chosen."""
+        return self.lambdas is None and self.width is None
+
+    def scaled_problem(self) -> Problem:
+        """The problem, with any atoms spread out and each row over its relative scale."""
+        if self.pooled is None:
+            return self.problem
+        relative = self.pooled.scale / self.pooled.typical_scale(self.problem)
+        return self.pooled.latent(self.problem).standardised(relative)
+
+    def with_margins(self, margins: Sequence[tuple[Margin, ...]]) -> "Task":
+        """The task with other spline bases, given for each term."""
+        terms = self.structure.terms
+        if all(
+            new is old
+            for own, term in zip(margins, terms, strict=True)
+            for new, old in zip(own, term.margins, strict=True)
+        ):
+            return self
+        terms = tuple(term.with_margins(own) for term, own in zip(terms, margins, strict=True))
+        structure, problem = self.problem.with_terms(self.structure, terms)
+        return replace(self, structure=structure, problem=problem)
+
+    def with_pooled(self, *, adapts: bool) -> "Task":
+        """With the pooled model, and if it `adapts` with the bases that it chose.
+
+        All of it is constant under differentiation.
+        """
+        fixed, splines = (
+            constant(self),
+            sum(len(term.margins) == 1 for term in self.structure.terms),
+        )
+        most = min(_TRACED_FUNCTIONS // max(splines, 1), self.rows // _ROWS_FOR_FUNCTION)
+        weight = fixed.problem.weight[: self.rows]
+        if adapts:
+            ready = [term.adaptable(weight, most) for term in fixed.structure.terms]
+            fixed = fixed.with_margins([term.margins for term in ready])
+        terms, model = fit_pooled(
+            fixed.structure, fixed.problem, self.cluster, loss=self.loss, adapts=adapts
+        )
+        task = self.with_margins([term.margins for term in terms]) if adapts else self
+        return replace(task, pooled=model)
+
     def cluster_codes(self, cluster: ArrayLike, name: str) -> IntArray:
         """The rows' clusters numbered from 0, and padded as the rows are."""
         traced = isinstance(cluster, jax.Array) and is_traced(cluster)
@@ -180,6 +238,7 @@ def read_task(
     lambdas: ArrayLike | None = None,
     smoothing: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
 ) -> Task:
     """Check and standardise the arguments of `additive_quantile`, and assemble the model."""
     terms, tau = _read_terms(terms), checks.levels(tau)
@@ -202,10 +261,15 @@ def read_task(
         width=None,
         valid=xp.asarray(has_rows),
         given_tau=tau,
+        cluster=None,
+        pooled=None,
+        departures=None,
         loss=loss,
         rows=len(y),
         batch=(),
     )
+    if cluster is not None:
+        task = replace(task, cluster=task.cluster_codes(cluster, "cluster"))
     return task.with_batch(tau, lambdas, smoothing)
 
 

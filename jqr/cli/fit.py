@@ -71,7 +71,7 @@ def fit(
         neighbours: For mrf, a table with two columns of neighbouring regions. With several
             fields, write COLUMN=FILE for each.
         weights: A column of row weights.
-        cluster: A column of labels, within which limits allow for dependence.
+        cluster: A column of labels, within which smoothing and limits allow for dependence.
         criterion: Penalized: calibrated, reml, gcv, loo or schall.
         lambdas: Penalized: one for each penalty, in place of a criterion.
         smoothing: Penalized: the width of the smoothed quantile loss; 0 for the exact one.
@@ -117,7 +117,7 @@ def fit(
         curves = common.curves(model, model.fit.task.loss, None, interval)
         write_table(output, [*sheet.items(), *curves])
     if effects is not None:
-        table = effects_table(model.fit, model.cluster, interval or 0.95, simultaneous=False)
+        table = effects_table(model.fit, interval or 0.95, simultaneous=False)
         write_table(effects, [(name, np.array(values)) for name, values in table.items()])
     if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
         model.save(save)

@@ -21,6 +21,8 @@ type FloatArray = np.ndarray | jax.Array
 type IntArray = np.ndarray | jax.Array
 type BoolArray = np.ndarray | jax.Array
 
+_NOT_JAX = frozenset([np.ndarray, np.float64, np.int32, np.bool_, float, int, bool])
+
 
 def is_traced(*trees: object) -> bool:
     """Whether any leaf is being traced by a JAX transform, so that its values are unknown."""
@@ -29,7 +31,9 @@ def is_traced(*trees: object) -> bool:
 
 def namespace(*trees: object) -> ModuleType:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    # Testing for jax.Array is slow, and NumPy code asks this hundreds of times in a fit.
+    others = (leaf for leaf in jax.tree.leaves(trees) if type(leaf) not in _NOT_JAX)
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in others) else np
 
 
 class Precision(NamedTuple):

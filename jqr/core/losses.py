@@ -3,20 +3,25 @@
 A new loss is a subclass of `Loss`, with an instance in `LOSSES`.
 """
 
+__lazy_modules__ = ["scipy"]
+
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, override
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
+from scipy import special
 
 from jqr.core import checks
 from jqr.core.arrays import weighted_mean
+from jqr.core.control import repeat
 from jqr.core.dispatch import FloatArray, namespace
 
-_NEWTON_STEPS = 30  # For the best constant. The asymmetric squared loss needs under ten.
+_NEWTON_STEPS = 15  # For the best constant. The asymmetric squared loss needs under ten.
 # Below this share of the total weight, a cumulative sum is taken to have reached tau.
 _ROUNDING = 1e-7
 
@@ -29,6 +34,11 @@ def asymmetry[A: FloatArray](r: A, tau: FloatArray | float) -> A:
 def normal_density[A: FloatArray](z: A) -> A:
     """The standard normal density."""
     return namespace(z).exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+
+
+def normal_quantile[A: FloatArray](p: A) -> A:
+    """The standard normal quantile function."""
+    return namespace(p).asarray((special.ndtri if namespace(p) is np else ndtri)(p))
 
 
 @dataclass(frozen=True)
@@ -52,29 +62,40 @@ class Loss(ABC):
     piecewise_quadratic: ClassVar[bool] = False
 
     @abstractmethod
-    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def value[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         """rho(r), smoothed if there is a width."""
 
     @abstractmethod
-    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def score[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         """The derivative of `value` in r."""
 
     @abstractmethod
-    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def curvature[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         """The second derivative of `value` in r."""
 
     def curvature_bound(self, r: Array, tau: Array, width: Array) -> Array:
         """A curvature with which a Newton step cannot overshoot by much."""
         return self.curvature(r, tau, width)
 
-    def best_constant(self, y: Array, tau: Array, weight: Array) -> Array:
-        """The c that minimises sum weight rho(y - c)."""
+    def best_constant[A: FloatArray](self, y: A, tau: FloatArray | float, weight: FloatArray) -> A:
+        """The c that minimises sum weight rho(y - c). The sum is along the last axis."""
+        xp = namespace(y, tau, weight)
 
-        def newton_step(_: Array, c: Array) -> Array:
+        def total(values: FloatArray) -> FloatArray:
+            return (weight * values).sum(-1, keepdims=True)
+
+        def newton_step(c: FloatArray) -> FloatArray:
             score, curvature = self.score(y - c, tau), self.curvature(y - c, tau)
-            return c + jnp.nan_to_num((weight * score).sum() / (weight * curvature).sum())
+            return c + xp.nan_to_num(total(score) / total(curvature))
 
-        return lax.fori_loop(0, _NEWTON_STEPS, newton_step, weighted_mean(weight, y))
+        mean = total(y + 0 * tau) / weight.sum(-1, keepdims=True)
+        return xp.squeeze(repeat(xp, _NEWTON_STEPS, newton_step, mean), -1)
 
     def inverse_curvature(self, r: Array, tau: Array, weight: Array) -> Array:
         """1 / E rho''(r) near the minimiser: the step that turns a mean score into a shift."""
@@ -95,21 +116,28 @@ class CheckLoss(Loss):
     kinked: ClassVar[bool] = True
 
     @override
-    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def value[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         xp = namespace(r, tau)
         if width is None:
             return xp.multiply(asymmetry(r, tau), abs(r))
         return xp.multiply(r, self.score(r, tau, width)) + width * normal_density(r / width)
 
     @override
-    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def score[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         xp = namespace(r, tau)
         if width is None:
             return xp.where(r < 0, tau - 1, tau)
-        return xp.subtract(tau, 0.5 * lax.erfc(r / width * math.sqrt(0.5)))
+        erfc = special.erfc if namespace(r, width) is np else lax.erfc
+        return xp.subtract(tau, 0.5 * erfc(r / width * math.sqrt(0.5)))
 
     @override
-    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def curvature[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         assert width is not None
         return namespace(r, width).divide(normal_density(r / width), width)
 
@@ -119,9 +147,12 @@ class CheckLoss(Loss):
         return 0.5 / jnp.maximum(abs(r), 1.25 * width)
 
     @override
-    def best_constant(self, y: Array, tau: Array, weight: Array) -> Array:
-        ordered, weights = lax.sort((y, weight), num_keys=1)
-        return ordered[(weights.cumsum() < tau * weights.sum() * (1 - _ROUNDING)).sum()]
+    def best_constant[A: FloatArray](self, y: A, tau: FloatArray | float, weight: FloatArray) -> A:
+        """The least such c, for one vector y."""
+        xp = namespace(y, tau, weight)
+        order = xp.argsort(y)
+        cumulative = xp.asarray(weight)[order].cumsum()
+        return xp.asarray(y)[order[(cumulative < tau * cumulative[-1] * (1 - _ROUNDING)).sum()]]
 
     @override
     def inverse_curvature(self, r: Array, tau: Array, weight: Array) -> Array:
@@ -151,15 +182,21 @@ class ExpectileLoss(Loss):
     piecewise_quadratic: ClassVar[bool] = True
 
     @override
-    def value[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def value[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         return namespace(r, tau).multiply(asymmetry(r, tau), r) * r
 
     @override
-    def score[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def score[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         return namespace(r, tau).multiply(self.curvature(r, tau), r)
 
     @override
-    def curvature[A: FloatArray](self, r: A, tau: FloatArray, width: FloatArray | None = None) -> A:
+    def curvature[A: FloatArray](
+        self, r: A, tau: FloatArray | float, width: FloatArray | None = None
+    ) -> A:
         return 2 * namespace(r, tau).where(r < 0, 1 - tau, tau)
 
 

@@ -4,6 +4,7 @@ __lazy_modules__ = ["threadpoolctl"]
 
 import functools
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from importlib import import_module
 
 import jax
@@ -57,10 +58,14 @@ def each[R](
         rounds = [(shared, pick(batch, own)) for own in in_chunks(count, size)]
         # One at a time, since every host must reach the rounds in the same order.
         return pick(concatenated(run_jobs(together, rounds, threads=1)), slice(count))
-    jobs = [(function, *shared, pick(batch, at)) for at in range(count)]
-    # Idle LAPACK threads spin, and would take the cores that XLA and the other items need.
-    with _lapack().limit(limits=max(1, workers() // max(count, 2)), user_api="blas"):
-        return stacked(run_jobs(lambda *job: launch(*job, **fixed), jobs))
+    jobs = [(pick(batch, at),) for at in range(count)]
+    with blas_threads(max(1, workers() // max(count, 2))):
+        return stacked(run_jobs(lambda item: launch(function, *shared, item, **fixed), jobs))
+
+
+def blas_threads(count: int) -> AbstractContextManager[object]:
+    """A context in which BLAS has this many threads. Idle ones spin, and starve XLA."""
+    return _lapack().limit(limits=count, user_api="blas")
 
 
 def _count(batch: object) -> int:

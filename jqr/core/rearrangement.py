@@ -79,3 +79,30 @@ def rearrange(
     others = [size for axis, size in enumerate(curves.shape) if axis not in axes]
     ordered = xp.take_along_axis(ascending, rank, axis=0).reshape(sizes + others)
     return xp.moveaxis(ordered, front, axes)
+
+
+def contained(curves: FloatArray, tau: FloatArray, tolerance: FloatArray) -> FloatArray:
+    """Keep a level that has failed from displacing the others when they are sorted.
+
+    A level nearer the median rests on more rows. So where a curve crosses a more central one by
+    more than the tolerance, it is taken to be wrong there, and gives way to that curve.
+
+    Args:
+        curves: (..., levels, points), all of one conditional distribution.
+        tau: (..., levels), in any order.
+        tolerance: (...,).
+    """
+    xp = namespace(curves, tau)
+    order = xp.argsort(tau, -1)[..., None]
+    ordered, levels = (xp.take_along_axis(own, order, -2) for own in (curves, tau[..., None]))
+    place = xp.arange(tau.shape[-1]).reshape((1,) * (tau.ndim - 1) + (-1, 1))
+    centre = abs(levels - 0.5).argmin(-2, keepdims=True)
+    known = ~xp.isnan(ordered)
+    floor = xp.maximum.accumulate(xp.where((place >= centre) & known, ordered, -np.inf), -2)
+    lower = xp.flip(xp.where((place <= centre) & known, ordered, np.inf), -2)
+    ceiling = xp.flip(xp.minimum.accumulate(lower, -2), -2)
+    margin = xp.asarray(tolerance)[..., None, None]
+    ordered = xp.where(
+        ordered < floor - margin, floor, xp.where(ordered > ceiling + margin, ceiling, ordered)
+    )
+    return xp.take_along_axis(ordered, xp.argsort(order, -2), -2)

@@ -24,15 +24,13 @@ def _numeric_axes(term: Term, grid: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def effects_table(
-    fit: AdditiveFit, cluster: np.ndarray | None, coverage: float | None, simultaneous: bool
+    fit: AdditiveFit, coverage: float | None, simultaneous: bool
 ) -> dict[str, list[Any]]:
     """The columns of `Model.effects`, with a row for each term, level and point of the grid."""
     names = ["term", "tau", "x", "x2", "level", "effect", *(["lower", "upper"] if coverage else [])]
     columns: dict[str, list[Any]] = {name: [] for name in names}
     for index, (name, term) in enumerate(zip(fit.task.structure.names, fit.terms, strict=True)):
-        grid, values, half = fit.effect(
-            index, coverage=coverage, simultaneous=simultaneous, cluster=cluster
-        )
+        grid, values, half = fit.effect(index, coverage=coverage, simultaneous=simultaneous)
         axes = (days(x) if x.dtype.kind == "M" else x for x in _numeric_axes(term, grid))
         x, x2, *_ = *axes, np.nan, np.nan
         limits = [] if half is None else [values - half, values + half]
@@ -46,7 +44,6 @@ def effect_panel(
     fit: AdditiveFit,
     formula: Formula,
     index: int,
-    cluster: np.ndarray | None,
     coverage: float | None,
     polygons: Polygons | None,
 ) -> EffectPanel:
@@ -56,7 +53,7 @@ def effect_panel(
     axes = _numeric_axes(term, term.grid()[1])
     if len(axes) == 2 or polygons is not None:
         coverage = None  # A surface or a map has nowhere to show limits, which are costly.
-    grid, values, half = fit.effect(index, coverage=coverage, cluster=cluster)
+    grid, values, half = fit.effect(index, coverage=coverage)
     return EffectPanel(
         title=term.name,
         covariates=list(map(str, parts[0].arguments()[0] if parts[0].function else parts)),

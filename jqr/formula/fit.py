@@ -43,8 +43,8 @@ def fit(
         method: `Penalized()`, the default; `Gibbs()`; `Boosting()`; or your own `Engine`.
         neighbours: For each column in an `mrf`, its map in a form that `jqr.terms.mrf` takes.
         weights: The name of a column, or an array, (rows,).
-        cluster: The name of a column, or an array of labels, (rows,). Intervals then allow for
-            dependence within its clusters.
+        cluster: The name of a column, or an array of labels, (rows,). Smoothing and intervals
+            then allow for dependence within its clusters.
 
     Returns:
         The model, whose arrays start with the shape of `tau`.
@@ -73,5 +73,5 @@ def fit(
         y, codes = np.where(codes < 0, np.nan, y), np.maximum(codes, 0)
     method = read_engine(method).with_columns(sheet.labels)
     weights = sheet.numbers(weights) if isinstance(weights, str) else weights
-    found = fit_terms(loss_named(loss), terms, y, tau, None, None, weights, method)
-    return Model(formula, found, reader.encoding, codes, sheet.library)
+    found = fit_terms(loss_named(loss), terms, y, tau, None, None, weights, method, codes)
+    return Model(formula, found, reader.encoding, sheet.library)

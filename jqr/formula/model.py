@@ -43,7 +43,6 @@ class Model:
         formula: As it was given.
         fit: The `AdditiveFit` underneath, whose arrays the model also has.
         encoding: How each column is read.
-        cluster: The code of each row's cluster, if the fit was given any.
         library: "pandas" or "polars", for the frames that the model returns.
 
     References:
@@ -59,7 +58,6 @@ class Model:
     formula: str
     fit: AdditiveFit
     encoding: ColumnEncoding
-    cluster: np.ndarray | None
     library: str
 
     tau = _of_fit("tau")
@@ -124,19 +122,30 @@ class Model:
             return np.asarray(values)
         return np.repeat(values, as_sheet(new).length, -1)
 
-    def predict(self, new: Table | None = None, *, rearrange: bool = True) -> np.ndarray:
-        """The curves at each row, sorted so that they do not cross unless `rearrange` is false."""
-        return self._for_each_row(self.fit.predict(self._covariates(new), rearrange=rearrange), new)
+    def predict(
+        self, new: Table | None = None, *, rearrange: bool = True, marginal: bool = False
+    ) -> np.ndarray:
+        """The curves at each row, sorted so that they do not cross unless `rearrange` is false.
+
+        With `marginal` they are over all values of the random effects, as for an unseen cluster.
+        """
+        curves = self.fit.predict(self._covariates(new), rearrange=rearrange, marginal=marginal)
+        return self._for_each_row(curves, new)
 
     def interval(
-        self, new: Table | None = None, *, coverage: float = 0.95, simultaneous: bool = False
+        self,
+        new: Table | None = None,
+        *,
+        coverage: float = 0.95,
+        simultaneous: bool = False,
+        marginal: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Lower and upper confidence limits for the true curves; see `AdditiveFit.interval`."""
         lower, upper = self.fit.interval(
             self._covariates(new),
             coverage=coverage,
             simultaneous=simultaneous,
-            cluster=self.cluster,
+            marginal=marginal,
         )
         return self._for_each_row(lower, new), self._for_each_row(upper, new)
 
@@ -181,7 +190,7 @@ class Model:
             A tidy frame with the columns term, tau, x and x2 (numeric covariates; dates count in
             days from 1970), level (labels), effect, lower and upper.
         """
-        columns = effects.effects_table(self.fit, self.cluster, coverage, simultaneous)
+        columns = effects.effects_table(self.fit, coverage, simultaneous)
         return frame(columns, self.library)
 
     def check(self, by: str | None = None, new: Table | None = None, *, bins: int = 10) -> Any:
@@ -211,7 +220,7 @@ class Model:
 
     def summary(self) -> str:
         """For each level: the parametric estimates with 95% limits, and each term's edf."""
-        return summary.summary(repr(self), self.fit, self.cluster)
+        return summary.summary(repr(self), self.fit)
 
     def panels(self, coverage: float | None, polygons: Polygons | None = None) -> list[EffectPanel]:
         """The arrays that `plot` draws, for every term."""
@@ -219,7 +228,7 @@ class Model:
         return [self._panel(index, coverage, polygons) for index in range(len(self.terms))]
 
     def _panel(self, index: int, coverage: float | None, polygons: Polygons | None) -> EffectPanel:
-        return effects.effect_panel(self.fit, self.parsed, index, self.cluster, coverage, polygons)
+        return effects.effect_panel(self.fit, self.parsed, index, coverage, polygons)
 
     def plot(
         self,
@@ -256,7 +265,6 @@ class Model:
             "kind": "formula",
             "formula": self.formula,
             **self.encoding.to_document(),
-            "cluster": self.cluster,
             "library": self.library,
             "fit": self.fit.to_document(),
         }
@@ -266,11 +274,8 @@ class Model:
         """The inverse of `to_document`."""
         kinds = {"additive": AdditiveFit.from_document}
         fit = documents.look_up(kinds, document["fit"]["kind"], "kind of fit")(document["fit"])
-        cluster, rows = None, fit.task.rows
-        if document["cluster"] is not None:
-            cluster = documents.indices(document, "cluster", rows, within=range(rows))
         encoding = ColumnEncoding.from_document(document)
-        return cls(str(document["formula"]), fit, encoding, cluster, str(document["library"]))
+        return cls(str(document["formula"]), fit, encoding, str(document["library"]))
 
     def __repr__(self) -> str:
         return summary.overview(self.formula, self.fit, self.residuals(), self.score())

@@ -47,14 +47,12 @@ def overview(formula: str, fit: AdditiveFit, residuals: Residuals, score: np.nda
     return "\n".join([formula, f"Additive {loss.name} model of {rows} ({method})", *table])
 
 
-def _parametric_estimates(
-    fit: AdditiveFit, cluster: np.ndarray | None
-) -> list[_ParametricEstimate]:
+def _parametric_estimates(fit: AdditiveFit) -> list[_ParametricEstimate]:
     """The intercept, slopes and levels, without reference levels."""
     found = [_ParametricEstimate("(intercept)", fit.coefficients[..., 0], None)]
     for index, (name, term) in enumerate(zip(fit.task.structure.names, fit.terms, strict=True)):
         if term.parametric:
-            grid, values, half = fit.effect(index, cluster=cluster)
+            grid, values, half = fit.effect(index)
             assert half is not None
             found += [
                 _ParametricEstimate(f"{name} {label}".strip(), values[..., at], half[..., at])
@@ -100,9 +98,9 @@ def _terms_table(
     return text.table(columns) if fit.terms else []
 
 
-def summary(heading: str, fit: AdditiveFit, cluster: np.ndarray | None) -> Summary:
+def summary(heading: str, fit: AdditiveFit) -> Summary:
     """The heading, and for each level a table of parametric estimates and a table of terms."""
-    estimates = _parametric_estimates(fit, cluster)
+    estimates = _parametric_estimates(fit)
     notes = fit.method.summary_columns(fit.task, fit.solution)
     lines = [heading]
     for level in np.ndindex(fit.tau.shape):

@@ -44,14 +44,14 @@ def _scaled(values: np.ndarray, scale: Document) -> Document:
 def _formula_model(model: Document) -> Document:
     return {
         "kind": "formula",
-        **_some(model, "formula", "cluster", "library"),
+        **_some(model, "formula", "library"),
         # Only the covariates of the terms recorded whether they were dates.
         "columns": [
             {"name": name, "labels": labels, "dates": None}
             for name, labels in model["kinds"]["pairs"]
         ],
         "origins": [{"name": name, "origin": value} for name, value in model["origins"]["pairs"]],
-        "fit": _additive_model(model["fit"]["fields"]),
+        "fit": {**_additive_model(model["fit"]["fields"]), "cluster": model["cluster"]},
     }
 
 

@@ -1,5 +1,6 @@
 """Symmetric matrices over a model's coordinates, such as the Hessian Z'WZ + 2S, held in blocks."""
 
+import operator
 from typing import NamedTuple
 
 import jax
@@ -48,7 +49,7 @@ class BlockMatrix(NamedTuple):
         return theta[: len(self.core)], theta[len(self.core) :].reshape(self.cross.shape[:2])
 
     def plus(self, other: "BlockMatrix") -> "BlockMatrix":
-        return jax.tree.map(jnp.add, self, other)
+        return jax.tree.map(operator.add, self, other)
 
     def diagonal(self) -> Array:
         return jnp.concatenate([self.core.diagonal(), self.groups.diagonal(0, 1, 2).ravel()])

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jqr.core.arrays import matmul, scatter_sum
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
 from jqr.io.documents import Document
+from jqr.terms.margin import Curve, Margin
 from jqr.terms.variables import Labels, Numbers, Variable
 
 type Covariates = (
@@ -49,6 +50,13 @@ class Rows(NamedTuple):
         if self.index is None:
             return matmul(weight, self.value) / weight.sum()
         return scatter_sum(weight[None] * self.value.T, self.index.T, size) / weight.sum()
+
+    def centred(self, vectors: FloatArray, weight: FloatArray) -> FloatArray:
+        """Shift each column of coefficients so that its curve has weighted mean zero over the rows.
+
+        The rows must sum to one, as B-splines do, so that the curve shifts as its coefficients do.
+        """
+        return vectors - (self.mean(weight, len(vectors))[:, None] * vectors).sum(0, keepdims=True)
 
 
 class Links(NamedTuple):
@@ -160,6 +168,11 @@ class Term(_FrozenPytree):
         return [variable for variable in self.variables if isinstance(variable, Labels)]
 
     @property
+    def margins(self) -> tuple[Margin, ...]:
+        """The spline bases of the term."""
+        return ()
+
+    @property
     def multipliers(self) -> int:
         """How many of the last variables only multiply the effect, and are shown at 1."""
         return 0
@@ -182,6 +195,26 @@ class Term(_FrozenPytree):
         Only rows of positive weight count. A loaded model keeps the result, and is not asked again.
         """
         return replace(self, variables=tuple(v.settled(weight) for v in self.variables))
+
+    def adaptable(self, weight: FloatArray, most_functions: int) -> Self:
+        """The settled term, ready for an automatic fit to choose its basis; see `Margin`."""
+        return self
+
+    def curve(self, weight: FloatArray) -> Curve | None:
+        """The covariate along which an automatic fit looks at the residuals, if there is one."""
+        return None
+
+    def with_margins(self, margins: tuple[Margin, ...]) -> Self:
+        """The term with other bases in place of its `margins`."""
+        return self
+
+    def marginal(self) -> Self:
+        """The term on the same rows, as if none of their random effects had been seen."""
+        return self
+
+    def unseen(self) -> FloatArray | None:
+        """What multiplies a random effect that the fit never saw, in each row; elsewhere 0."""
+        return None
 
     def at(self, new: Covariates) -> Self:
         """The same term on new covariates: an array, or a tuple of one for each variable."""

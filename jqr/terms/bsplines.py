@@ -1,25 +1,13 @@
 """B-spline bases along one covariate."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jqr.core import checks
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray, IntArray, Precision, namespace, portable
-from jqr.io import documents
-from jqr.io.documents import Document
-from jqr.terms.base import Rows
-from jqr.terms.penalties import Spectrum, cyclic_spectrum, difference_spectrum
-from jqr.terms.variables import Numbers
-
-# The penalty's SVD takes a second at this size, and its smallest eigenvalues begin to lose digits.
-_MOST_FUNCTIONS = 1000
+from jqr.core.dispatch import FloatArray, IntArray, namespace, portable
 
 
 class SplineValues(NamedTuple):
@@ -27,116 +15,6 @@ class SplineValues(NamedTuple):
 
     function: IntArray
     value: FloatArray
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Margin:
-    """A B-spline basis and its difference penalty: a P-spline, or one direction of a surface.
-
-    The knots are equally spaced over the covariate's range, unless `knots` or a `period` is given.
-
-    Attributes:
-        knots: All size + degree + 1 of them, in the covariate's standard units.
-        period: That of a cyclic spline, in the same units.
-        size: The number of B-splines.
-        degree: Their degree.
-        order: That of the differences in the penalty.
-    """
-
-    knots: FloatArray | None
-    period: FloatArray | None
-    size: int = jax.tree.static()
-    degree: int = jax.tree.static()
-    order: int = jax.tree.static()
-
-    @classmethod
-    def read(
-        cls,
-        x: Numbers,
-        k: int,
-        degree: int,
-        order: int,
-        knots: ArrayLike | None,
-        period: ArrayLike | None,
-    ) -> Self:
-        """Check the options of `pspline`, and put them in the standard units of x."""
-        checks.whole("degree", degree, 0)
-        if knots is not None:
-            if period is not None:
-                raise ValueError("Give knots or cyclic, not both.")
-            knots = x.at(knots).values
-            _check_knots(knots)
-            k = len(knots) - degree - 1
-        _check_sizes(k, degree, order)
-        if period is not None:
-            if isinstance(period, bool) or np.ndim(period):
-                raise ValueError("cyclic must be the period, such as 24 for the hours of a day.")
-            period = checks.positive("cyclic", period) / x.scale.unit
-        return cls(knots, period, int(k), int(degree), int(order))
-
-    def evaluate(self, x: Numbers) -> SplineValues:
-        """The basis at x. Past the end knots, each function goes on along its tangent."""
-        assert x.ends is not None
-        precision = Precision.of([x.values, x.ends], [self.knots, self.period])
-        xp, values = precision.xp, precision.cast(x.filled())
-        low, high = x.ends
-        if self.knots is not None:
-            return _de_boor(values, precision.cast(self.knots), degree=self.degree)
-        if self.period is not None:
-            phase = (values - low) / self.period % 1 * self.size
-            function, value = _uniform(phase, spans=self.size, degree=self.degree)
-            return SplineValues(function % self.size, value)
-        spans = self.size - self.degree
-        position = (values - low) / xp.where(high > low, high - low, 1) * spans
-        return _uniform(position, spans=spans, degree=self.degree)
-
-    def spectrum(self, x: Numbers) -> Spectrum:
-        """The penalty's eigendecomposition, with the constant first.
-
-        If x does not vary the other vectors are zero, since they would only fit rounding errors.
-        """
-        assert x.ends is not None
-        decompose = difference_spectrum if self.period is None else cyclic_spectrum
-        values, vectors = decompose(self.size, self.order)
-        kept = (x.ends[1] > x.ends[0]) | (np.arange(self.size) == 0)
-        return Spectrum(values, vectors * kept[None])
-
-    def to_document(self) -> Document:
-        """Its part of a model file."""
-        return {
-            "size": self.size,
-            "degree": self.degree,
-            "order": self.order,
-            "knots": self.knots,
-            "period": self.period,
-        }
-
-    @classmethod
-    def from_document(cls, document: Document) -> Self:
-        """The inverse of `to_document`."""
-        size, degree, order = document["size"], document["degree"], document["order"]
-        _check_sizes(size, degree, order)
-        knots = period = None
-        if document["knots"] is not None:
-            knots = documents.array(document, "knots", size + degree + 1)
-            _check_knots(knots)
-        if document["period"] is not None:
-            period = checks.positive("period", documents.array(document, "period"))
-        return cls(knots, period, size, degree, order)
-
-
-def _check_knots(knots: FloatArray) -> None:
-    gaps = knots[1:] - knots[:-1]
-    checks.require("The gaps between knots", gaps, lambda gap: gap > 0, "positive")
-
-
-def _check_sizes(k: int, degree: int, order: int) -> None:
-    checks.whole("degree", degree, 0)
-    checks.whole("order", order, 1)
-    checks.whole("k, the number of basis functions,", k, max(degree, order) + 1)
-    if k > _MOST_FUNCTIONS:
-        raise ValueError(f"k is {k:,}, and a spline has up to {_MOST_FUNCTIONS:,} functions.")
 
 
 def _clipped(x: FloatArray, low: FloatArray | int, high: FloatArray | int) -> FloatArray:
@@ -152,7 +30,7 @@ def _consecutive(first: IntArray, values: FloatArray) -> SplineValues:
 
 
 @portable
-def _de_boor(x: FloatArray, knots: FloatArray, *, degree: int) -> SplineValues:
+def de_boor(x: FloatArray, knots: FloatArray, *, degree: int) -> SplineValues:
     """B-splines on any knots, by the recurrence of Cox and de Boor."""
     xp, size = namespace(x, knots), len(knots) - degree - 1
     inside = _clipped(x, knots[degree], knots[size])
@@ -173,9 +51,9 @@ def _de_boor(x: FloatArray, knots: FloatArray, *, degree: int) -> SplineValues:
 
 
 @portable
-def _uniform(x: FloatArray, *, spans: int, degree: int) -> SplineValues:
+def uniform(x: FloatArray, spans: IntArray | int, *, degree: int) -> SplineValues:
     """B-splines with knots at the whole numbers. Every span has the same polynomials."""
-    xp, inside = namespace(x), _clipped(x, 0, spans)
+    xp, inside = namespace(x), _clipped(x, 0, namespace(x).asarray(spans, x.dtype))
     span = xp.minimum(inside.astype(np.int32), spans - 1)
     t, beyond = inside - span.astype(x.dtype), x - inside
     powers = [xp.ones_like(x)]
@@ -198,12 +76,3 @@ def _polynomials(degree: int) -> np.ndarray:
             for k in range(degree - function + 1)
         )
     return (table / math.factorial(degree)).astype(float)
-
-
-def centred(vectors: FloatArray, rows: Rows, weight: FloatArray) -> FloatArray:
-    """Shift each column of coefficients so that its curve has weighted mean zero over the rows.
-
-    B-splines sum to one, so a shift of the coefficients is the same shift of the curve.
-    """
-    mean = rows.mean(weight, len(vectors))
-    return vectors - (mean[:, None] * vectors).sum(0, keepdims=True)

@@ -11,6 +11,7 @@ from jqr.core.dispatch import FloatArray, namespace
 from jqr.io import documents
 from jqr.io.documents import Document
 from jqr.terms.base import Rows, Term, check_size
+from jqr.terms.margin import Curve, Margin
 from jqr.terms.variables import Numbers, Variable
 
 
@@ -55,6 +56,15 @@ class LinearEffect(Term):
     @override
     def rows(self) -> Rows:
         return Rows(None, self.numbers[0].filled() - self.mean[None])
+
+    @override
+    def curve(self, weight: FloatArray) -> Curve | None:
+        """Under tracing the search for serial errors would be compiled again for every slope."""
+        (x,) = self.numbers
+        if x.values.shape[1] > 1 or namespace(weight) is not np:
+            return None
+        column = x.with_values(x.values[:, 0]).settled(weight)
+        return Curve(column, Margin.read(column, None, 3, 2, None, None))
 
     @override
     def published(self, coefficients: FloatArray) -> tuple[FloatArray, FloatArray]:

@@ -1,5 +1,6 @@
 """P-splines: a curve, a coefficient that varies along one, and a curve for each level."""
 
+from dataclasses import replace
 from typing import ClassVar, Self, override
 
 import numpy as np
@@ -8,14 +9,14 @@ from numpy.typing import ArrayLike
 from jqr.core.dispatch import FloatArray, is_traced, namespace
 from jqr.io.documents import Document
 from jqr.terms.base import Basis, Rows, Syntax, Term, check_size
-from jqr.terms.bsplines import Margin, centred
+from jqr.terms.margin import Curve, Margin
 from jqr.terms.variables import Labels, Levels, Numbers, Variable, multiplier
 
 
 def pspline(
     x: ArrayLike,
     *,
-    k: int = 24,
+    k: int | None = None,
     degree: int = 3,
     order: int = 2,
     knots: ArrayLike | None = None,
@@ -31,7 +32,8 @@ def pspline(
 
     Args:
         x: Numbers or dates, (rows,).
-        k: The number of B-splines, on equal knots over the range of x.
+        k: The number of B-splines. By default it is 24, which an automatic fit may double. The
+            knots are equally spaced over the range of x, unless an automatic fit moves them.
         degree: Their degree.
         order: That of the differences in the penalty.
         knots: All k + degree + 1 knots, with the `degree` outer ones on each side. It sets k.
@@ -67,10 +69,32 @@ class _SplineTerm(Term):
 
     margin: Margin
 
+    @property
+    @override
+    def margins(self) -> tuple[Margin, ...]:
+        return (self.margin,)
+
+    @override
+    def with_margins(self, margins: tuple[Margin, ...]) -> Self:
+        return replace(self, margin=margins[0])
+
+    @override
+    def curve(self, weight: FloatArray) -> Curve:
+        x, *by = self.numbers
+        curve = Curve(replace(x, name="", dated=False), self.margin, by[0].filled() if by else None)
+        if not self.factors:
+            return curve
+        return replace(curve, level=self.factors[0].filled(), levels=len(self.factors[0].labels))
+
+    @override
+    def adaptable(self, weight: FloatArray, most_functions: int) -> Self:
+        most = most_functions // self.curve(weight).levels
+        return self.with_margins((self.margin.adaptable(weight, most),))
+
     def _with_constant(self, splines: Rows, weight: FloatArray) -> Basis:
         """The basis of one curve that keeps its constant. Its other columns are centred."""
         values, vectors = self.margin.spectrum(self.numbers[0])
-        columns = vectors[:, :1], centred(vectors[:, 1:], splines, weight)
+        columns = vectors[:, :1], splines.centred(vectors[:, 1:], weight)
         return Basis(values[None], namespace(splines, weight).hstack(columns))
 
     @override
@@ -98,7 +122,7 @@ class PSpline(_SplineTerm):
     @override
     def basis(self, rows: Rows, weight: FloatArray) -> Basis:
         values, vectors = self.margin.spectrum(self.numbers[0])
-        return Basis(values[None, 1:], centred(vectors[:, 1:], rows, weight))
+        return Basis(values[None, 1:], rows.centred(vectors[:, 1:], weight))
 
 
 class VaryingCoefficient(_SplineTerm):

@@ -1,13 +1,14 @@
 """Random intercepts and slopes."""
 
-from typing import ClassVar, override
+from dataclasses import replace
+from typing import ClassVar, Self, override
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.core.dispatch import FloatArray, namespace
 from jqr.terms.base import Basis, Rows, Syntax, Term
-from jqr.terms.variables import Labels, Levels, multiplier
+from jqr.terms.variables import UNSEEN, Labels, Levels, multiplier
 
 
 def random(
@@ -19,7 +20,7 @@ def random(
 ) -> Term:
     """An intercept for each cluster, or a slope on `by`, under a ridge penalty.
 
-    An unseen cluster has effect 0.
+    For an unseen cluster, a model predicts the marginal quantile or expectile.
 
     Args:
         cluster: Each row's label, (rows,).
@@ -58,6 +59,17 @@ class RandomEffect(Term):
         slope = self.numbers[0].filled() if self.multipliers else 1.0
         value = namespace(self).where(cluster.codes >= 0, slope, 0)
         return Rows(cluster.filled()[:, None], value[:, None])
+
+    @override
+    def marginal(self) -> Self:
+        (cluster,) = self.factors
+        codes = namespace(cluster).where(cluster.missing(), cluster.codes, UNSEEN)
+        return replace(self, variables=(replace(cluster, codes=codes), *self.numbers))
+
+    @override
+    def unseen(self) -> FloatArray:
+        slope = self.numbers[0].filled() if self.multipliers else 1.0
+        return namespace(self).where(self.factors[0].codes == UNSEEN, slope, 0)
 
     @override
     def basis(self, rows: Rows, weight: FloatArray) -> Basis:

@@ -1,15 +1,18 @@
 """Surfaces: tensor products of two P-splines."""
 
+from dataclasses import replace
 from typing import ClassVar, Self, override
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jqr.core.arrays import pick
 from jqr.core.dispatch import FloatArray, namespace
 from jqr.io.documents import Document
 from jqr.terms.base import Basis, Rows, Syntax, Term, check_size
-from jqr.terms.bsplines import Margin, centred
+from jqr.terms.margin import WEIGHT_NODES, Adaptation, Margin
 from jqr.terms.variables import Numbers, Variable
+from jqr.terms.warp import warp_choices
 
 type OneOrPair[T] = T | tuple[T, T]
 
@@ -68,11 +71,34 @@ def _from_formula(
 class TensorProduct(Term):
     """f(x1, x2), with mean zero."""
 
-    margins: tuple[Margin, Margin]
+    pair: tuple[Margin, ...]
 
     syntax: ClassVar = Syntax(
         "te", _from_formula, ("numbers", "numbers"), options=("k", "degree", "order", "cyclic")
     )
+
+    @property
+    @override
+    def margins(self) -> tuple[Margin, ...]:
+        return self.pair
+
+    @override
+    def with_margins(self, margins: tuple[Margin, ...]) -> Self:
+        return replace(self, pair=margins)
+
+    @override
+    def adaptable(self, weight: FloatArray, most_functions: int) -> Self:
+        """A surface has too few knots to waste, so they follow a covariate that is crowded."""
+        xp, margins = namespace(weight), []
+        for margin, x in zip(self.pair, self.numbers, strict=True):
+            choices = warp_choices(xp.asarray(x.relative(), weight.dtype), weight > 0)
+            constant, none = xp.zeros(WEIGHT_NODES, weight.dtype), xp.zeros((), np.int32)
+            adaptation = Adaptation(
+                none, pick(choices.warps, xp.where(choices.crowded, -1, 0)), constant
+            )
+            plain = margin.adaptable(weight, 0)
+            margins.append(plain.adapted(adaptation) if xp is not np or choices.crowded else plain)
+        return self.with_margins(tuple(margins))
 
     @override
     def rows(self) -> Rows:
@@ -87,7 +113,7 @@ class TensorProduct(Term):
         first, second = map(Margin.spectrum, self.margins, self.numbers)
         diagonals = np.reshape(np.meshgrid(first.values, second.values, indexing="ij"), (2, -1))
         products = namespace(first, second).kron(first.vectors, second.vectors)
-        return Basis(diagonals[:, 1:], centred(products[:, 1:], rows, weight))
+        return Basis(diagonals[:, 1:], rows.centred(products[:, 1:], weight))
 
     @override
     def options_to_document(self) -> Document:

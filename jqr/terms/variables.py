@@ -94,6 +94,16 @@ class Numbers:
             return self.values
         return xp.where(xp.isfinite(self.values), self.values, 0)
 
+    def relative(self) -> FloatArray:
+        """The `filled` values as shares of the way from one of the `ends` to the other."""
+        assert self.ends is not None
+        low, high = self.ends
+        return (self.filled() - low) / namespace(self.ends).where(high > low, high - low, 1)
+
+    def with_values(self, standard: FloatArray) -> Self:
+        """The same covariate with other values, which are in its standard units."""
+        return replace(self, values=standard)
+
     def cut(self, rows: slice) -> Self:
         """A slice of the rows."""
         return replace(self, values=self.values[rows])

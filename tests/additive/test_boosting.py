@@ -8,7 +8,7 @@ from scipy import linalg, optimize
 
 import jqr
 from jqr import terms
-from jqr.additive.boosting.folds import row_ranks
+from jqr.additive.ranks import row_ranks
 from jqr.additive.task import read_task
 from jqr.core.losses import QUANTILE
 
@@ -72,7 +72,7 @@ def test_the_defaults_give_a_true_fifth_centile(shared, unit):
     assert 0.04 < np.mean(unit * boys.hgt < fit.fitted) < 0.06
 
 
-@pytest.mark.parametrize("loss", ["quantile", "expectile"])
+@pytest.mark.parametrize("loss", [pytest.param("quantile", marks=pytest.mark.slow), "expectile"])
 def test_cross_validation_with_every_kind_of_term(loss):
     formula = "y ~ s(x) + u + mrf(region) + re(cluster)"
     options = {"loss": loss, "neighbours": {"region": [(a, a + 1) for a in range(11)]}}
@@ -127,7 +127,8 @@ def test_tied_rows_are_ranked_by_their_covariates_and_then_their_weight():
 
     def ranks(x, region, y, weights):
         model = [terms.pspline(x, cyclic=7), terms.random(region, levels=11)]
-        return row_ranks(read_task(QUANTILE, model, y, 0.5, weights=weights))[:300]
+        task = read_task(QUANTILE, model, y, 0.5, weights=weights)
+        return row_ranks(task.structure, task.problem)[:300]
 
     np.testing.assert_array_equal(ranks(x, DATA["region"], y, weights), expected)
     moved = (values[::-1] for values in (3 * x + 1, DATA["region"], 1e3 * y - 5, 7 * weights))
@@ -155,17 +156,19 @@ class Rotated(jqr.Term):
         return basis._replace(transform=basis.transform @ rotation)
 
 
-def test_cross_validation_does_not_depend_on_the_eigenvectors_of_a_penalty():
+@pytest.mark.parametrize(("scaled", "tolerance"), [(False, 1e-8), (True, 1e-6)])
+def test_cross_validation_does_not_depend_on_the_eigenvectors_of_a_penalty(scaled, tolerance):
+    """The rows' scales come from a search for lambdas, whose tolerance then limits the match."""
     spline = terms.pspline(DATA["x"], cyclic=1)
     first, second = (
         jqr.additive_quantile(
             Rotated(spline.variables, "s", spline, angle),
             DATA["y"].round(1),
             0.7,
-            method=jqr.Boosting(),
+            method=jqr.Boosting(scaled=scaled),
         )
         for angle in (0.0, 2.0)
     )
     assert first.details.steps == second.details.steps > 10
-    np.testing.assert_allclose(first.details.held_out, second.details.held_out)
-    np.testing.assert_allclose(first.fitted, second.fitted, atol=1e-8)
+    np.testing.assert_allclose(first.details.held_out, second.details.held_out, rtol=10 * tolerance)
+    np.testing.assert_allclose(first.fitted, second.fitted, atol=tolerance)

@@ -83,9 +83,9 @@ def test_a_constant_is_the_sample_quantile(y):
     np.testing.assert_allclose(found, np.quantile(y, tau, method="inverted_cdf"), atol=1e-14)
 
 
-def test_the_automatic_fit_solves_its_smoothed_equations_and_is_reproduced():
+def test_a_smoothed_fit_solves_its_equations_and_is_reproduced():
     tau = np.array([0.1, 0.7])
-    fit = jqr.additive_quantile(mixed(DATA), DATA["y"], tau)
+    fit = jqr.additive_quantile(mixed(DATA), DATA["y"], tau, smoothing=0.2)
     for level, lambdas, width, coefficients in zip(
         tau, fit.lambdas, fit.smoothing, fit.coefficients, strict=True
     ):
@@ -98,7 +98,8 @@ def test_the_automatic_fit_solves_its_smoothed_equations_and_is_reproduced():
     np.testing.assert_allclose(again.fitted, fit.fitted, atol=1e-8)
     assert fit.certificate is None
     exact = jqr.additive_quantile(mixed(DATA), DATA["y"], tau, smoothing=0)
-    np.testing.assert_allclose(exact.lambdas, fit.lambdas)
+    again = jqr.additive_quantile(mixed(DATA), DATA["y"], tau, lambdas=exact.lambdas)
+    np.testing.assert_allclose(again.fitted, exact.fitted, atol=1e-8)
     assert (exact.certificate.gap < 1e-9).all()
 
 

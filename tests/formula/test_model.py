@@ -42,8 +42,12 @@ def test_unseen_labels(model):
         with pytest.raises(ValueError, match=f"{column}.* holds 'mars'"):
             model.predict(DATA[:1].assign(**{column: "mars"}))
     own = model.effects().query("term == 're(cluster)' and level == '0'").effect
-    known, unseen = (model.predict(DATA[:1].assign(cluster=c), rearrange=False) for c in (0, "new"))
-    np.testing.assert_allclose((known - unseen)[:, 0], own)
+    other = model.effects().query("term == 're(cluster)' and level == '1'").effect
+    zero, one, unseen = (
+        model.predict(DATA[:1].assign(cluster=c), rearrange=False) for c in (0, 1, "new")
+    )
+    np.testing.assert_allclose((zero - one)[:, 0], own.to_numpy() - other.to_numpy())
+    np.testing.assert_allclose(unseen, model.predict(DATA[:1], rearrange=False, marginal=True))
 
 
 def test_missing_values_are_dropped_once_and_rows_stay_aligned():

@@ -18,10 +18,12 @@ from scipy.interpolate import BSpline
 
 import jqr
 from jqr.io import container
-from jqr.terms import bsplines
+from jqr.terms import margin as margin_module
 
 ROOT = Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "saved" / "1"  # These files and answers are never written again.
+FORMAT_2 = FORMAT_1.with_name("2")  # Nor are these.
+AUTOMATIC = json.loads((FORMAT_2 / "predictions.json").read_text())
 DATA = table(60) | {"g": np.array(["a", "b"] * 30)}
 DATA["day"] = DAYS = np.datetime64("2020-01-01") + (900 * DATA["x"]).astype("m8[D]")
 DATA["code"] = np.array([f"{c % 4 + 1:02}" for c in DATA["cluster"]], object)
@@ -116,7 +118,7 @@ def test_a_batch_in_float32_keeps_its_predictions(tmp_path):
 
 
 def test_a_later_basis_changes_no_answer(tmp_path, monkeypatch):
-    fit, spectrum = fitted("gibbs"), bsplines.difference_spectrum
+    fit, spectrum = fitted("gibbs"), margin_module.difference_spectrum
     fit.save(tmp_path / "fit")
 
     def rotated(size, order):
@@ -125,7 +127,7 @@ def test_a_later_basis_changes_no_answer(tmp_path, monkeypatch):
         rotation[-2:, -2:] = [[0.6, 0.8], [-0.8, 0.6]]
         return values, vectors @ rotation
 
-    monkeypatch.setattr(bsplines, "difference_spectrum", rotated)
+    monkeypatch.setattr(margin_module, "difference_spectrum", rotated)
     loaded = jqr.load(tmp_path / "fit")
     assert abs(loaded.fit.solution.theta - fit.fit.solution.theta).max() > 1e-3
     np.testing.assert_allclose(answers(loaded, "gibbs"), answers(fit, "gibbs"), atol=1e-9)
@@ -177,6 +179,15 @@ def test_format_1_opens_whole():
     np.testing.assert_array_equal(rerun.path.selected[0, :50], boosted.path.selected[0, :50])
 
 
+@pytest.mark.parametrize("name", AUTOMATIC)
+def test_format_2_keeps_its_predictions(name, tmp_path):
+    fit, new = jqr.load(FORMAT_2 / f"{name}.jqr"), AUTOMATIC[name]["new"]
+    predicted, (lower, upper) = fit.predict(new), fit.interval(new)
+    np.testing.assert_allclose(predicted, AUTOMATIC[name]["predicted"], rtol=1e-9)
+    np.testing.assert_array_equal(reloaded(fit, tmp_path).predict(new), predicted)
+    assert ((lower <= predicted) & (predicted <= upper)).all()
+
+
 def document_of(path):
     with zipfile.ZipFile(path) as file:
 
@@ -184,6 +195,20 @@ def document_of(path):
             return np.load(file.open(node["array"] + ".npy")) if "array" in node else node
 
         return json.loads(file.read("model.json"), object_hook=with_array)
+
+
+def documented_warp(warp, x, low, high):
+    u = np.r_[0, 1, (x - low) / (high - low)]
+    a = np.arctan((u[:, None] - warp["centres"]) / warp["widths"]).sum(1)
+    return low + (high - low) * (a[2:] - a[0]) / (a[1] - a[0])
+
+
+def documented_atoms(atoms, curves):
+    values, lower, upper = atoms["values"], atoms["lower"], atoms["upper"]
+    lower = np.where(atoms["has_least"] & (values == values[0]), -np.inf, lower)
+    upper = np.where(atoms["has_greatest"] & (values == values[values < np.inf][-1]), np.inf, upper)
+    inside = (lower <= curves[..., None]) & (curves[..., None] <= upper)
+    return np.where(inside.any(-1), values[inside.argmax(-1)], curves)
 
 
 def documented_design(term):
@@ -197,20 +222,30 @@ def documented_design(term):
         else:
             margin, x, (low, high) = margins.pop(0), covariate["values"], covariate["range"]
             size, degree, period, knots = (margin[k] for k in ("size", "degree", "period", "knots"))
+            if adaptation := margin["adaptation"]:
+                size = adaptation["least_size"] * 2 ** adaptation["doublings"]
+                if adaptation["warp"]:
+                    x = documented_warp(adaptation["warp"], x, low, high)
             if period is not None:
                 x = low + (x - low) % period
                 knots = low + period * np.arange(-degree, size + degree + 1) / size
             elif knots is None:
                 knots = low + (high - low) * np.arange(-degree, size + 1) / (size - degree)
             splines = BSpline.design_matrix(x, knots, degree, extrapolate=True).toarray()
-            blocks.append(splines @ np.eye(size)[np.arange(splines.shape[1]) % size])
+            blocks.append(splines @ np.eye(margin["size"])[np.arange(splines.shape[1]) % size])
     blocks = blocks[::-1] if term["kind"] == "factor_smooth" else blocks
     return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(60, -1), blocks)
 
 
-@pytest.mark.parametrize("name", ["exact", "arrays", "cyclic", "automatic", "dates", "knots"])
+def kept(name):
+    return jqr.load((FORMAT_2 if name in AUTOMATIC else FORMAT_1) / f"{name}.jqr")
+
+
+@pytest.mark.parametrize(
+    "name", ["exact", "arrays", "cyclic", "automatic", "dates", "knots", *AUTOMATIC]
+)
 def test_the_manual_is_enough_to_predict(name, tmp_path):
-    original = jqr.load(FORMAT_1 / f"{name}.jqr")
+    original = kept(name)
     original.save(tmp_path / "fit")
     fit = document_of(tmp_path / "fit")["model"]
     fit = fit.get("fit", fit)
@@ -219,6 +254,8 @@ def test_the_manual_is_enough_to_predict(name, tmp_path):
         design = documented_design(term)
         design = design if term["basis"] is None else design @ term["basis"]
         curves = curves + term["coordinates"] @ design.T
+    if fit["pooled"] and fit["pooled"]["atoms"]:
+        curves = documented_atoms(fit["pooled"]["atoms"], curves)
     curves = fit["response"]["shift"] + fit["response"]["unit"] * curves
     np.testing.assert_allclose(curves.reshape(*fit["shape"], 60), original.fitted, atol=1e-9)
 
@@ -232,8 +269,8 @@ def test_the_manual_has_every_key_and_kind(tmp_path):
                 yield from words(child)
 
     documented = set(re.findall(r'`"?(\w+)"?`', (ROOT / "docs" / "model-file.md").read_text()))
-    for name in PREDICTIONS:
-        jqr.load(FORMAT_1 / f"{name}.jqr").save(tmp_path / "fit")
+    for name in PREDICTIONS | AUTOMATIC:
+        kept(name).save(tmp_path / "fit")
         assert set(words(document_of(tmp_path / "fit"))) <= documented
 
 

@@ -28,6 +28,8 @@ class Booster:
 
     Attributes:
         problem: The data.
+        scale: Each row's, relative to the others. The loss is that of the residuals over these.
+        largest_residual: The most that one counts for in the length of a step.
         layout, learners: The base learners.
         rate: The share of the best learner's fit that a step adds.
         offset: The constant to start from, or None for the best one.
@@ -37,6 +39,8 @@ class Booster:
     """
 
     problem: Problem
+    scale: FloatArray | None
+    largest_residual: FloatArray | None
     layout: LearnerLayout
     learners: Learners
     rate: FloatArray
@@ -44,6 +48,17 @@ class Booster:
     lambdas: FloatArray
     loss: Loss = jax.tree.static()
     scaled: bool = jax.tree.static()
+
+    def weighted(self, weight: Array) -> Array:
+        """The weights that make the residuals' loss that of the residuals over `scale`."""
+        return weight if self.scale is None else weight / self.scale**self.loss.power
+
+    def step_length(self, tau: Array, weight: Array, residual: Array) -> Array:
+        """The reciprocal of the loss's mean curvature."""
+        if self.largest_residual is not None:
+            residual = jnp.clip(residual, -self.largest_residual, self.largest_residual)
+        errors = residual if self.scale is None else residual / self.scale
+        return self.loss.inverse_curvature(errors, tau, weight)
 
     def by_batch(self, values: FloatArray) -> list[Array]:
         """A vector over the learners, cut as their batches are."""
@@ -74,7 +89,9 @@ class BoostingStep(NamedTuple):
 
 
 def _score(booster: Booster, tau: Array, weight: Array, residual: Array) -> Array:
-    return booster.problem.design.transpose_times(weight * booster.loss.score(residual, tau))
+    return booster.problem.design.transpose_times(
+        booster.weighted(weight) * booster.loss.score(residual, tau)
+    )
 
 
 def init(booster: Booster, tau: Array, weight: Array) -> BoostingState:
@@ -93,8 +110,10 @@ def propose(booster: Booster, tau: Array, weight: Array, state: BoostingState) -
     total = booster.problem.weight.sum()
     score = state.score * (total / weight.sum())
     learner, change = best_fit(booster.learners, score)
-    change = change.at[0].set(score[0] / total - matmul(booster.learners.mean_row, change))
-    length = booster.loss.inverse_curvature(state.residual, tau, weight) if booster.scaled else 1
+    change = change.at[0].set(
+        score[0] / booster.learners.total_weight - matmul(booster.learners.mean_row, change)
+    )
+    length = booster.step_length(tau, weight, state.residual) if booster.scaled else 1
     return BoostingStep(learner, change * (booster.rate * length))
 
 
@@ -139,7 +158,8 @@ def _updated_quantile_score(
 
     def add(update: _ScoreUpdate) -> _ScoreUpdate:
         score, row = update
-        change = jnp.where(row < 0, 0, jnp.where(residual[row] < 0, -weight[row], weight[row]))
+        own = weight[row] if booster.scale is None else weight[row] / booster.scale[row]
+        change = jnp.where(row < 0, 0, jnp.where(residual[row] < 0, -own, own))
         score += booster.problem.design.rows(row).transpose_times(change)
         return _ScoreUpdate(score, jnp.where(rows < row[None], rows, -1).max(0))
 

@@ -10,12 +10,19 @@ from jqr.additive.boosting.descent import Booster
 from jqr.additive.boosting.iteration import BoostingSettings, ResampledFit
 from jqr.additive.boosting.learners import LearnerLayout
 from jqr.additive.engine import Solution
+from jqr.additive.pooled.model import PooledModel
+from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core import checks
 from jqr.core.arrays import matmul, stacked
-from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced, namespace
+from jqr.core.losses import QUANTILE, Loss
 from jqr.core.parallel import each
 
+# A quantile depends only on the side on which a y lies. So one that is further from its location
+# than this many scales counts as that far, unless a level is further out than half of that.
+_FAR_ERROR = 30
+_FAR_RESIDUAL = 5  # In ranges between the outer deciles of y: 13 standard deviations, if normal.
 MAX_STEPS = 100_000  # Compiled loops keep a history of this length.
 # The default df is mboost's. With separate linear parts it is that of a line, to match them.
 _DEFAULT_DF, _DEFAULT_SPLIT_DF = 4, 2
@@ -75,10 +82,18 @@ class BoostingDriver:
         # Unless it is scaled, the gradient has the units of y to the power of the loss, less one.
         rate = self.rate if self.scaled else self.rate / task.y_scale.unit ** (2 - task.loss.power)
         offset = None if self.offset is None else task.y_scale.apply(np.array(self.offset))
+        problem, scale, precision = task.problem, None, task.problem.weight
+        if task.pooled is not None:
+            problem = task.pooled.latent(problem)
+            problem = _winsorised(problem, task.pooled, task.tau) if task.loss.kinked else problem
+            scale = task.pooled.scale / task.pooled.typical_scale(problem)
+            precision = problem.weight / scale**2
         return Booster(
-            problem=task.problem,
+            problem=problem,
+            scale=scale,
+            largest_residual=_largest_residual(problem, task.loss),
             layout=layout,
-            learners=learners.build(task.problem, layout),
+            learners=learners.build(problem._replace(weight=precision), layout),
             rate=cast(rate),
             offset=None if offset is None else cast(offset),
             lambdas=_given_lambdas(task, layout),
@@ -140,6 +155,24 @@ class BoostingDriver:
             shared = booster, np.int32(most_terms), BoostingSettings(tau, own_df, own_steps)
             found.append(each(iteration.resample, shared, weights))
         return stacked(found)
+
+
+def _winsorised(problem: Problem, model: PooledModel, tau: FloatArray) -> Problem:
+    """With each y kept near enough to its location that it cannot swamp the held-out risk."""
+    furthest = namespace(problem).abs(model.errors.statistic(QUANTILE, tau)).max()
+    location = problem.design.times(model.location.theta)
+    reach = namespace(problem).maximum(_FAR_ERROR, 2 * furthest) * model.scale
+    return problem._replace(
+        y=namespace(problem).clip(problem.y, location - reach, location + reach)
+    )
+
+
+def _largest_residual(problem: Problem, loss: Loss) -> FloatArray | None:
+    """The most that a residual counts for in a quantile's step, so that no wild y sets it."""
+    if not loss.kinked:
+        return None
+    low, high = (loss.best_constant(problem.y, level, problem.weight) for level in (0.1, 0.9))
+    return namespace(problem).where(high > low, _FAR_RESIDUAL * (high - low), np.inf)
 
 
 def _given_lambdas(task: Task, layout: LearnerLayout) -> FloatArray:

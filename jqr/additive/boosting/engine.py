@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jqr.additive.assembly import JoinCoordinates
 from jqr.additive.boosting import descent
 from jqr.additive.boosting.descent import Booster, BoostingState
 from jqr.additive.boosting.driver import MAX_STEPS, BoostingDriver, BoostingRecord, check_steps
-from jqr.additive.boosting.folds import row_ranks
 from jqr.additive.boosting.path import Path
-from jqr.additive.engine import Engine, JoinCoordinates, Solution, sample_covariance
+from jqr.additive.engine import Engine, Solution, Uncertainty, sample_covariance
+from jqr.additive.ranks import row_ranks
 from jqr.additive.task import Task, Terms, read_single_task
 from jqr.core import checks
 from jqr.core.arrays import without_derivatives
@@ -22,7 +23,6 @@ from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import loss_named
 from jqr.io import documents
 from jqr.io.documents import Document
-from jqr.linalg.blocks import BlockMatrix
 
 _SAVED_OPTIONS = "steps", "rate", "df", "split", "folds", "offset", "scaled"  # Keys of a file.
 _RESAMPLES = 50  # They give a standard error to about 10%.
@@ -46,6 +46,7 @@ class Boosting(Engine):
             this is done if the model has linear terms, which could not otherwise compete fairly.
         folds: For cross-validation. They are stratified by y, so they need no seed.
         groups: Labels of shape (rows,), or in `jqr.fit` a column, whose rows are to share a fold.
+            By default, the fit's `cluster`.
         offset: The constant to start from; by default the level's own.
         scaled: Divide the gradient by the loss's curvature, so that `rate` has no units.
 
@@ -120,24 +121,38 @@ class Boosting(Engine):
         return replace(self, groups=labels(self.groups)) if isinstance(self.groups, str) else self
 
     @override
+    def prepare(self, task: Task) -> Task:
+        """Given steps or lambdas, or an unscaled gradient, ask for boosting as it is published."""
+        has_lambdas = task.lambdas is not None and task.lambdas.size
+        automatic = self.steps is None and self.scaled and not has_lambdas
+        return task.with_pooled(adapts=True) if automatic else task
+
+    @override
     def solve(self, task: Task) -> Solution:
         task = without_derivatives(task, "Boosting")
         driver = self._driver(task)
         if self.steps is not None:
             return driver.fit(driver.initial_df(), self.steps)
-        units = (
-            row_ranks(task) if self.groups is None else task.cluster_codes(self.groups, "groups")
-        )
+        units = task.cluster if self.groups is None else task.cluster_codes(self.groups, "groups")
+        units = row_ranks(task.structure, task.problem) if units is None else units
         return driver.cross_validated(units % self.folds, self.folds)
 
     @override
-    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> BlockMatrix:
+    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> Uncertainty:
         """A Bayesian bootstrap. Resamples take twice the steps, to show the bias of stopping."""
-        units, record = row_ranks(task) if cluster is None else cluster, solution.details
+        units, record = (
+            row_ranks(task.structure, task.problem) if cluster is None else cluster,
+            solution.details,
+        )
         weights = np.random.default_rng(0).exponential(size=(len(units), _RESAMPLES))
         weights = namespace(units).asarray(weights)[units].T
         fits = self._driver(task).resampled(record.df, 2 * record.steps + _EXTRA_STEPS, weights)
-        return sample_covariance(task, fits.theta - solution.theta[:, None])
+        errors = fits.theta - solution.theta[:, None]
+        if task.pooled is not None and cluster is None:  # Resampled rows hide serial dependence.
+            errors *= (
+                task.pooled.design_effect[task.structure.term_of_coordinate][None, None] ** 0.5
+            )
+        return sample_covariance(task, errors)
 
     @override
     def details[R](

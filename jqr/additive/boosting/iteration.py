@@ -133,7 +133,7 @@ def cross_validate(
 
     def held_out_risk(states: BoostingState) -> Array:
         residual = states.residual[fold, jnp.arange(len(fold))]
-        return weighted_mean(weight, booster.loss.value(residual, tau))
+        return weighted_mean(booster.weighted(weight), booster.loss.value(residual, tau))
 
     states = jax.vmap(partial(descent.init, booster, tau))(training)
     first_risk = held_out_risk(states)

@@ -164,6 +164,7 @@ def _demmler_reinsch(gram: Array, penalty: Array) -> tuple[Array, Array, Array]:
 class Learners(NamedTuple):
     batches: list[LearnerBatch]
     mean_row: Array  # Of the design.
+    total_weight: Array
 
 
 @compiled
@@ -186,7 +187,7 @@ def build(problem: Problem, layout: LearnerLayout) -> Learners:
         total = diagonal + unit[:, None]
         d = diagonal / total
         batches.append(LearnerBatch(own, lax.rsqrt(total), d, unit, jnp.zeros_like(d)))
-    return Learners(batches, mean_row)
+    return Learners(batches, mean_row, weight.sum())
 
 
 def best_fit(learners: Learners, score: Array) -> tuple[Array, Array]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jqr.additive.boosting.driver import BoostingDriver, BoostingRecord, check_steps
-from jqr.additive.boosting.folds import row_ranks
 from jqr.additive.engine import Solution
+from jqr.additive.ranks import row_ranks
 from jqr.core import checks, text
 from jqr.core.dispatch import FloatArray, IntArray
 from jqr.plots.engines import plot_path
@@ -138,7 +138,7 @@ class Path[R]:
         q = int(np.sqrt(checks.positive("errors", errors) * denominator))
         if not q:
             raise ValueError(f"With so few terms, errors must be at least {1 / denominator:.3g}.")
-        rank = np.asarray(row_ranks(task))
+        rank = np.asarray(row_ranks(task.structure, task.problem))
         tosses = np.random.default_rng(0).integers(2, size=(len(rank), _PAIRS))
         halves = rank % 2 == tosses[rank // 2].T  # Neighbours in y always go to different halves.
         steps = np.full(len(task.tau), _MOST_STEPS, np.int32)

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jqr.additive.gibbs import sampler
 from jqr.additive.gibbs.sampler import GibbsState, Posterior
-from jqr.additive.penalized import newton
-from jqr.additive.penalized.marginal_likelihood import FitSettings, LossPoint, estimate_noise
+from jqr.additive.newton import solver
+from jqr.additive.newton.marginal_likelihood import FitSettings, LossPoint, estimate_noise
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core.arrays import choose
@@ -38,7 +38,7 @@ def prepare(
 ) -> tuple[Posterior, Array]:
     """A level's posterior, and the edf of each coordinate. Both come from the penalised fit."""
     penalty = problem.penalty
-    pilot = newton.solve(problem, FitSettings(tau, None, None), loss=QUANTILE)
+    pilot = solver.solve(problem, FitSettings(tau, None, None), loss=QUANTILE)
     point = LossPoint(problem.residual(pilot.theta), tau, pilot.width)
     density = estimate_noise(problem, QUANTILE, point, pilot.edf.sum()).curvature
     scale = tau * (1 - tau) / density
@@ -105,6 +105,7 @@ class Sampler(NamedTuple):
     """
 
     task: Task
+    problem: Problem
     posterior: Posterior
 
     def init(self, key: Array) -> GibbsState:
@@ -113,7 +114,7 @@ class Sampler(NamedTuple):
 
     def step(self, key: Array, state: GibbsState) -> GibbsState:
         """The state after one more sweep."""
-        return _step(key, self.task.problem, self.posterior, state)
+        return _step(key, self.problem, self.posterior, state)
 
     def coefficients(self, state: GibbsState) -> FloatArray:
         """A state's coefficients in the caller's units, laid out as `AdditiveFit.coefficients`."""

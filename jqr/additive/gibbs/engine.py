@@ -10,12 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Engine, JoinCoordinates, Solution, sample_covariance
+from jqr.additive.assembly import JoinCoordinates
+from jqr.additive.engine import Engine, Solution, Uncertainty, sample_covariance
 from jqr.additive.gibbs import chains
 from jqr.additive.gibbs.chains import InverseGammaPriors, MarkovChain, Sampler
 from jqr.additive.gibbs.draws import Draws, warn_of_poor_mixing, worst_mixing
 from jqr.additive.gibbs.sampler import GibbsState, Posterior
-from jqr.additive.penalized import sandwich
+from jqr.additive.penalized import uncertainty
 from jqr.additive.task import Task, Terms, read_single_task
 from jqr.core import checks
 from jqr.core.arrays import concatenated, pick, without_derivatives
@@ -25,7 +26,6 @@ from jqr.core.parallel import check_mesh, each
 from jqr.core.threads import progress
 from jqr.io import documents
 from jqr.io.documents import Document
-from jqr.linalg.blocks import BlockMatrix
 
 # Between two updates of the progress bar: the most sweeps, and the most of them times the rows.
 _CHUNK, _CHUNK_ROWS = 50, 2**22
@@ -92,9 +92,9 @@ class Gibbs(Engine):
         Returns:
             A `Sampler`, which is a pytree of JAX arrays.
         """
-        task = read_single_task(QUANTILE, terms, y, tau, weights)
-        posteriors, _ = self._prepare(task)
-        return jax.tree.map(jnp.asarray, Sampler(task, pick(posteriors, 0)))
+        task = self.prepare(read_single_task(QUANTILE, terms, y, tau, weights))
+        posteriors, _ = self._posteriors(task)
+        return jax.tree.map(jnp.asarray, Sampler(task, task.scaled_problem(), pick(posteriors, 0)))
 
     @override
     def solve(self, task: Task) -> Solution:
@@ -108,7 +108,7 @@ class Gibbs(Engine):
         if is_traced(self.seed):
             task = jax.tree.map(jnp.asarray, task)
         xp = task.precision.xp
-        posteriors, edf = self._prepare(task)
+        posteriors, edf = self._posteriors(task)
         draws = self._sample(task, posteriors)
         theta = draws.theta.mean((1, 2))
         return Solution(
@@ -121,17 +121,21 @@ class Gibbs(Engine):
             details=draws,
         )
 
-    def _prepare(self, task: Task) -> tuple[Posterior, FloatArray]:
-        if not task.loss.kinked:
-            raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
-        if task.width is not None or (task.lambdas is not None and task.lambdas.size):
-            raise ValueError("Gibbs samples its smoothing, so it takes no lambdas or smoothing.")
+    @override
+    def prepare(self, task: Task) -> Task:
+        _check(task)
+        return task.with_pooled(adapts=True) if self.posterior == "calibrated" else task
+
+    def _posteriors(self, task: Task) -> tuple[Posterior, FloatArray]:
+        _check(task)
         priors = None
         if self.prior is not None:
             (a, b), unit = self.prior, task.y_scale.unit
             priors = InverseGammaPriors(*map(task.precision.cast, (a, b / unit, b / unit**2)))
         sample_scale = self.posterior == "plain"
-        return each(chains.prepare, (task.problem, priors), task.tau, sample_scale=sample_scale)
+        return each(
+            chains.prepare, (task.scaled_problem(), priors), task.tau, sample_scale=sample_scale
+        )
 
     def _sample(self, task: Task, posteriors: Posterior) -> GibbsState:
         """The draws that are kept, with axes (fit, chain, draw) in front."""
@@ -140,9 +144,10 @@ class Gibbs(Engine):
         numbers = np.tile(np.arange(self.chains, dtype=np.int32), fits)
         sweeps = max(1, min(_CHUNK, _CHUNK_ROWS // len(task.problem.y))) if xp is np else total
         seed, kept = xp.asarray(key_data(self.seed)), []
+        problem = task.scaled_problem()
         running = MarkovChain(posteriors, posteriors.mode, numbers)
         for done in progress(range(0, total, sweeps), "Sampling"):
-            shared = task.problem, seed, np.int32(done)
+            shared = problem, seed, np.int32(done)
             states = each(chains.advance, shared, running, mesh=self.mesh, sweeps=sweeps)
             running = running._replace(state=pick(states, np.s_[:, -1]))
             kept.append(pick(states, np.s_[:, max(self.warmup - done, 0) : total - done]))
@@ -152,9 +157,9 @@ class Gibbs(Engine):
         )
 
     @override
-    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> BlockMatrix:
+    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> Uncertainty:
         if self.posterior == "calibrated":
-            return sandwich.covariances(task, solution, cluster, posterior_mean=True)
+            return uncertainty.of_level(task, solution, cluster, posterior_mean=True)
         if cluster is not None:
             raise ValueError('The plain posterior ignores clusters; use posterior="calibrated".')
         draws = solution.details.theta.reshape(len(solution.theta), -1, solution.theta.shape[1])
@@ -211,6 +216,13 @@ class Gibbs(Engine):
             ),
         }
         return engine, GibbsState._make(draws[field] for field in GibbsState._fields)
+
+
+def _check(task: Task) -> None:
+    if not task.loss.kinked:
+        raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
+    if task.width is not None or (task.lambdas is not None and task.lambdas.size):
+        raise ValueError("Gibbs samples its smoothing, so it takes no lambdas or smoothing.")
 
 
 def key_data(seed: int | IntArray) -> IntArray:

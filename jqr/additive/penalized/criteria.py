@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jqr.additive.engine import Solution
-from jqr.additive.penalized import derivatives, newton
-from jqr.additive.penalized.marginal_likelihood import FitSettings, LossPoint, leave_one_out
+from jqr.additive.newton import solver
+from jqr.additive.newton.marginal_likelihood import FitSettings, LossPoint, leave_one_out
+from jqr.additive.penalized import derivatives
 from jqr.additive.problem import Problem
+from jqr.core.dispatch import BoolArray, FloatArray
 from jqr.core.losses import Loss
 from jqr.linalg import blocks
 from jqr.linalg.cholesky import CholeskyFactor, log_determinant
@@ -27,14 +28,13 @@ _RANGE = 12.0  # How far log lambda may go from its start, since a score can be 
 
 
 def differentiable(
-    problem: Problem, settings: FitSettings, solution: Solution, loss: Loss
+    problem: Problem, settings: FitSettings, theta: FloatArray, aliased: BoolArray, loss: Loss
 ) -> Array:
-    """The theta of a smooth fit, with derivatives in the problem and in the given settings."""
-    theta, aliased = jnp.asarray(solution.theta), jnp.asarray(solution.aliased)
-    lambdas = jnp.asarray(solution.lambdas if settings.lambdas is None else settings.lambdas)
-    width = solution.width if settings.width is None else settings.width
-    curvature = loss.curvature(problem.residual(theta), settings.tau, width)
-    inputs = problem, lambdas, (settings.tau, width)
+    """The solved theta of a smooth fit, with derivatives in the problem and its settings."""
+    assert settings.width is not None
+    theta, aliased = jnp.asarray(theta), jnp.asarray(aliased)
+    curvature = loss.curvature(problem.residual(theta), settings.tau, settings.width)
+    inputs = problem, jnp.asarray(settings.lambdas), (settings.tau, settings.width)
     return derivatives.attach(loss.score, inputs, (theta, aliased, curvature))
 
 
@@ -44,8 +44,8 @@ def score(problem: Problem, settings: FitSettings, *, loss: Loss, criterion: str
     design, penalty, y, weight = problem
     assert settings.lambdas is not None and settings.width is not None
     lambdas = jnp.asarray(settings.lambdas)
-    solution = newton.solve(*lax.stop_gradient((problem, settings)), loss=loss)
-    theta = differentiable(problem, settings, solution, loss)
+    solution = solver.solve(*lax.stop_gradient((problem, settings)), loss=loss)
+    theta = differentiable(problem, settings, solution.theta, solution.aliased, loss)
     point = LossPoint(
         problem.residual(theta), jnp.asarray(settings.tau), jnp.asarray(settings.width)
     )

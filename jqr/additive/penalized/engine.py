@@ -11,9 +11,19 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jqr.additive.engine import Duals, Engine, JoinCoordinates, Solution, warn_unconverged
-from jqr.additive.penalized import criteria, derivatives, exact, newton, sandwich
-from jqr.additive.penalized.marginal_likelihood import FitSettings
+from jqr.additive.assembly import JoinCoordinates
+from jqr.additive.engine import (
+    Duals,
+    Engine,
+    Solution,
+    Uncertainty,
+    warn_unconverged,
+)
+from jqr.additive.lambdas import Lambdas
+from jqr.additive.newton import solver
+from jqr.additive.newton.marginal_likelihood import FitSettings
+from jqr.additive.penalized import criteria, departure, derivatives, exact, uncertainty
+from jqr.additive.pooled.saving import coordinates, predictor_from_document, predictor_to_document
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core import checks
@@ -23,7 +33,6 @@ from jqr.core.losses import Loss
 from jqr.core.parallel import each
 from jqr.io import documents
 from jqr.io.documents import Document
-from jqr.linalg.blocks import BlockMatrix
 
 CRITERIA = ("calibrated", "schall", *criteria.SCORES)
 
@@ -71,7 +80,14 @@ class Penalized(Engine):
         return {"lambdas": self.lambdas, "smoothing": self.smoothing}
 
     @override
+    def prepare(self, task: Task) -> Task:
+        pools = task.is_automatic and self.criterion == "calibrated"
+        return task.with_pooled(adapts=True) if pools else task
+
+    @override
     def solve(self, task: Task) -> Solution:
+        if task.pooled is not None:
+            return departure.solve(task, task.pooled)
         xp, problem, loss = task.precision.xp, task.problem, task.loss
         settings, is_exact = FitSettings(task.tau, task.lambdas, task.width), _is_exact(task)
         if not is_traced(is_exact) and not np.any(is_exact):
@@ -103,13 +119,25 @@ class Penalized(Engine):
         )
 
     @override
-    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> BlockMatrix:
-        return sandwich.covariances(task, solution, cluster)
+    def covariance(self, task: Task, solution: Solution, cluster: IntArray | None) -> Uncertainty:
+        if task.pooled is None:
+            return uncertainty.of_level(task, solution, cluster)
+        return uncertainty.of_automatic(task, task.pooled, solution, cluster)
+
+    @override
+    def reported_lambdas(
+        self, task: Task, solution: Solution, values: FloatArray
+    ) -> FloatArray | Lambdas:
+        if task.pooled is None:
+            return values
+        choices = solution.details.choices
+        batched = jax.tree.map(lambda own: own.reshape(*values.shape[:-1], own.shape[-1]), choices)
+        return Lambdas(values, batched, task)
 
     @override
     def certificate(self, task: Task, solution: Solution) -> Duals | None:
         duals = solution.details
-        if duals is None:
+        if duals is None or task.pooled is not None:
             return None
         return Duals(task.batched(duals.multipliers[:, : task.rows]), task.batched(duals.gap))
 
@@ -127,19 +155,32 @@ class Penalized(Engine):
     def to_document(self, task: Task, solution: Solution) -> Document:
         given = self.given_arguments()
         options = {key: None if own is None else np.asarray(own) for key, own in given.items()}
-        duals, certificate = solution.details, None
-        if duals is not None:
+        duals, certificate, departures = solution.details, None, None
+        if task.pooled is not None:
+            fitted, start = solution.details
+            departures = predictor_to_document(task.structure, fitted) | {
+                "start": task.structure.split(start)
+            }
+        elif duals is not None:
             certificate = {"multipliers": duals.multipliers[:, : task.rows], "gap": duals.gap}
-        return {"options": {"criterion": self.criterion, **options}, "certificate": certificate}
+        return {
+            "options": {"criterion": self.criterion, **options},
+            "certificate": certificate,
+            "departures": departures,
+        }
 
     @classmethod
     @override
     def from_document(
         cls, document: Document, task: Task, join: JoinCoordinates
-    ) -> tuple[Self, Duals | None]:
+    ) -> tuple[Self, Duals | departure.Departures | None]:
         options, certificate, fits = document["options"], document["certificate"], len(task.tau)
         given = (documents.optional_array(options, key) for key in ("lambdas", "smoothing"))
         engine = cls(options["criterion"], *given)
+        if task.pooled is not None:
+            saved = document["departures"]
+            fitted = predictor_from_document(saved, task.structure, join, fits)
+            return engine, departure.Departures(fitted, join(coordinates(saved, "start", fits)))
         if certificate is None:
             return engine, None
         multipliers = documents.array(certificate, "multipliers", fits, task.rows)
@@ -158,14 +199,18 @@ def _solve_smooth(
     problem: Problem, settings: FitSettings, *, loss: Loss, criterion: str, differentiable: bool
 ) -> Solution:
     fixed, asked = lax.stop_gradient((problem, settings))
-    found = newton.solve(fixed, asked, loss=loss, calibrated=criterion not in ("schall", "reml"))
+    found = solver.solve(fixed, asked, loss=loss, calibrated=criterion not in ("schall", "reml"))
     if criterion in criteria.SCORES:
         asked = FitSettings(asked.tau, found.lambdas, found.width)
         lambdas = criteria.minimise(fixed, asked, loss=loss, criterion=criterion)
-        found = newton.solve(fixed, asked._replace(lambdas=lambdas), loss=loss)
-    if not differentiable:
-        return found
-    return found._replace(theta=criteria.differentiable(problem, settings, found, loss))
+        found = solver.solve(fixed, asked._replace(lambdas=lambdas), loss=loss)
+    theta = found.theta
+    if differentiable:
+        lambdas = found.lambdas if settings.lambdas is None else settings.lambdas
+        width = found.width if settings.width is None else settings.width
+        complete = FitSettings(settings.tau, lambdas, width)
+        theta = criteria.differentiable(problem, complete, theta, found.aliased, loss)
+    return Solution(theta, found.lambdas, found.width, found.edf, found.aliased, found.converged)
 
 
 @partial(jax.jit, static_argnames=("differentiable",))

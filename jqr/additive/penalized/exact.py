@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqr.additive.engine import Duals, Solution
+from jqr.additive.newton.solver import location_and_spread
 from jqr.additive.penalized import interior_point
 from jqr.additive.penalized.interior_point import PrimalDual, QuadraticProgram
-from jqr.additive.penalized.newton import location_and_spread
 from jqr.additive.problem import Problem
 from jqr.core.arrays import anywhere
 from jqr.linalg.blocks import BlockMatrix, edf_by_coordinate

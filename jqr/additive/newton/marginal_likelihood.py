@@ -11,7 +11,7 @@ from jax import Array
 
 from jqr.additive.problem import Problem
 from jqr.core.arrays import matmul
-from jqr.core.dispatch import FloatArray
+from jqr.core.dispatch import BoolArray, FloatArray
 from jqr.core.losses import Loss
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.cholesky import CholeskyFactor
@@ -27,6 +27,15 @@ _STEP_GROWTH = 1.3  # A halved step size recovers by this factor: less than 2, s
 # Tuning stops once a step promises less than this, in units of a log likelihood. Schall's iteration
 # goes further, since it is compared with other programs.
 _LEAST_GAIN, _LEAST_SCHALL_GAIN = 2e-3, 2e-6
+_LEAST_POOLED_GAIN = (
+    0.03  # The pooled model's lambdas are then within a quarter of a standard error.
+)
+# A given dispersion counts as this many rows beyond the curve, and two more for each edf, since a
+# fit draws about one row to itself for each.
+_PRIOR_ROWS = 10
+# Where a spline fits only noise, the steps of its log lambda are a quarter of Newton's. So while
+# they go on rising they are doubled, up to this factor and to this length.
+_MOST_HASTE, _LONGEST_RISE = 3.0, 4.5
 _LEAST_SHARE = 0.05  # The floor on a share that is divided by.
 _NEVER_NEGLIGIBLE = 1e30  # The gradient for a given width, which has to be reached.
 # A quantile's scale is estimated from a density, and erring high costs less than erring low.
@@ -37,12 +46,38 @@ _WIDTH_FACTOR, _MOST_RELATIVE_WIDTH = (
 )  # experiments/additive_accuracy.py judges all three.
 
 
+class Control(NamedTuple):
+    """Options that are arrays, so that fits which differ in them share a compiled program.
+
+    Attributes:
+        theta, first_width: Where Newton's method starts.
+        aliased: Coordinates to hold at 0, besides those that are found to be aliased.
+        chooses_lambdas: Whether the given lambdas are to be ignored.
+        log_ratio: The first log lambdas, less those that halve the typical coordinate.
+        design_effect: What multiplies the dispersion when each lambda is chosen.
+        dispersion: What the estimate of the marginal likelihood's scale is shrunk toward, or NaN.
+        rough: Whether a small fraction of a standard error is near enough to the minimiser.
+        wants_leverages: Whether they are to be computed.
+    """
+
+    theta: FloatArray
+    first_width: FloatArray
+    aliased: BoolArray
+    chooses_lambdas: BoolArray
+    log_ratio: FloatArray
+    design_effect: FloatArray
+    dispersion: FloatArray
+    rough: BoolArray
+    wants_leverages: BoolArray
+
+
 class FitSettings(NamedTuple):
     """The options of one fit, or of a batch. Lambdas or a width of None are to be chosen."""
 
     tau: FloatArray
     lambdas: FloatArray | None
     width: FloatArray | None
+    control: Control | None = None
 
 
 class LossPoint(NamedTuple):
@@ -71,6 +106,7 @@ class TuningState(NamedTuple):
     step_size: Array  # Halved whenever a step turns back, which ends any cycle.
     last_step: Array
     active: Array
+    dispersion: Array
 
     @property
     def lambdas(self) -> Array:
@@ -85,16 +121,26 @@ class TuningState(NamedTuple):
         """Even a given width is approached from a wide one, which Newton's method needs."""
         zero = jnp.zeros(len(penalty.diagonals) + 1, spread.dtype)
         width = spread if settings.width is None else jnp.maximum(spread, settings.width)
-        active = jnp.array(loss.kinked or settings.lambdas is None)
-        return TuningState(zero.at[-1].set(jnp.log(width)), zero, zero + 1, zero, active)
+        width = width if settings.control is None else jnp.asarray(settings.control.first_width)
+        active = jnp.array(loss.kinked or settings.lambdas is None or settings.control is not None)
+        return TuningState(zero.at[-1].set(jnp.log(width)), zero, zero + 1, zero, active, zero[0])
 
-    def with_starting_lambdas(self, gram: BlockMatrix, penalty: Penalty) -> "TuningState":
+    def with_starting_lambdas(
+        self, gram: BlockMatrix, penalty: Penalty, settings: FitSettings
+    ) -> "TuningState":
         """With lambdas that halve the typical coordinate. Larger ones could miss detail."""
         data = gram.diagonal()[None]
         both = (penalty.diagonals > 0) & (data > 0)
         logs = jnp.where(both, jnp.log(data / (2 * penalty.diagonals)), 0).sum(1)
         logs = self.logs.at[:-1].set(logs / jnp.maximum(both.sum(1), 1).astype(logs.dtype))
-        return self._replace(logs=logs, origin=logs)
+        control = settings.control
+        if control is None:
+            return self._replace(logs=logs, origin=logs)
+        given = jnp.log(jnp.asarray(settings.lambdas))
+        first = logs.at[:-1].set(
+            jnp.where(control.chooses_lambdas, logs[:-1] + control.log_ratio, given)
+        )
+        return self._replace(logs=first, origin=jnp.where(control.chooses_lambdas, logs, first))
 
 
 def leave_one_out(
@@ -168,7 +214,9 @@ def update(
     calibrated: bool,
 ) -> TuningState:
     """One step of the smoothing parameters that were not given."""
-    logs, origin, step_size, last_step, _ = tuning
+    logs, origin, step_size, last_step, _, _ = tuning
+    control, least_steps = settings.control, jnp.asarray(_LEAST_STEPS)
+    least_gain = _LEAST_GAIN if calibrated else _LEAST_SCHALL_GAIN
     point = LossPoint(fit.residual, jnp.asarray(settings.tau), tuning.width)
     eps, edf = jnp.finfo(logs.dtype).eps, fit.edf.sum()
     step = gradient = jnp.zeros_like(logs)
@@ -176,9 +224,25 @@ def update(
     curvature, scale = estimate_noise(problem, loss, point, edf)
     if not calibrated:  # Schall's scale takes the loss for a log likelihood.
         scale = loss.power * problem.mean(loss.value(*point)) / _one_minus_leverage(problem, edf)
+    elif control is not None:
+        beyond = problem.effective_rows * jnp.minimum(point.tau, 1 - point.tau)
+        trust = beyond / (beyond + _PRIOR_ROWS + 2 * edf)
+        blended = control.dispersion * (scale / control.dispersion) ** trust
+        scale = jnp.where(
+            jnp.isnan(control.dispersion),
+            scale,
+            jnp.where(blended > 0, blended, control.dispersion),
+        )
     elif loss.kinked:
         scale *= _SCALE_INFLATION
-    if settings.lambdas is None:
+    if control is not None:
+        found = _lambda_step(problem.penalty, fit, tuning.lambdas, scale * control.design_effect)
+        step, gradient = (jnp.pad(values * control.chooses_lambdas, (0, 1)) for values in found)
+        least_gain, least_steps = (
+            _LEAST_POOLED_GAIN,
+            jnp.asarray(control.chooses_lambdas, jnp.int32),
+        )
+    elif settings.lambdas is None:
         found = _lambda_step(problem.penalty, fit, tuning.lambdas, scale)
         step, gradient = (jnp.pad(values, (0, 1)) for values in found)
     if loss.kinked:
@@ -189,9 +253,21 @@ def update(
         gradient = gradient.at[-1].set(move if chosen else _NEVER_NEGLIGIBLE)
         limit = limit.at[-1].set(-jnp.log(eps) / 2 if chosen else jnp.inf)
     turned = step * last_step < 0
-    step_size = jnp.where(turned, step_size / 2, jnp.minimum(_STEP_GROWTH * step_size, 1))
+    grown = jnp.minimum(_STEP_GROWTH * step_size, 1)
+    if control is not None:
+        hastened = jnp.minimum(2 * step_size, _LONGEST_RISE / abs(step))
+        grown = (
+            jnp.where(
+                (step > 0) & (step_size >= 1) & (fit.steps > 0),
+                jnp.clip(hastened, 1, _MOST_HASTE),
+                grown,
+            )
+            .at[-1]
+            .set(grown[-1])
+        )
+    step_size = jnp.where(turned, jnp.where(step_size > 1, 0.99, step_size / 2), grown)
     step = jnp.clip(logs + step_size * step - origin, -limit, limit) + origin - logs
     gain = jnp.where(abs(step) > 64 * eps, abs(step * gradient), 0).max()
-    active = (gain > (_LEAST_GAIN if calibrated else _LEAST_SCHALL_GAIN)) & (fit.steps < _MAX_STEPS)
-    active |= fit.steps < _LEAST_STEPS
-    return TuningState(jnp.where(active, logs + step, logs), origin, step_size, step, active)
+    active = (gain > least_gain) & (fit.steps < _MAX_STEPS)
+    active |= fit.steps < least_steps
+    return TuningState(jnp.where(active, logs + step, logs), origin, step_size, step, active, scale)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqr.additive.engine import Solution
-from jqr.additive.penalized import marginal_likelihood
-from jqr.additive.penalized.marginal_likelihood import (
+from jqr.additive.newton import marginal_likelihood
+from jqr.additive.newton.marginal_likelihood import (
+    Control,
     CurrentFit,
     FitSettings,
     LossPoint,
@@ -17,10 +17,11 @@ from jqr.additive.penalized.marginal_likelihood import (
 )
 from jqr.additive.problem import Problem
 from jqr.core.arrays import choose
+from jqr.core.dispatch import BoolArray, FloatArray
 from jqr.core.losses import Loss
 from jqr.linalg.blocks import BlockMatrix, edf_by_coordinate
 from jqr.linalg.cholesky import factorise, find_aliased
-from jqr.linalg.gram import CrossProducts
+from jqr.linalg.gram import CrossProducts, quadratic_forms
 
 _MAX_STEPS, _MAX_LINE_STEPS = 300, 20  # Far above the usual counts, of about ten and one.
 _WOLFE = 0.25  # The share of the first slope that a line search may leave: the strong Wolfe rule.
@@ -32,12 +33,41 @@ _MOST_GROWTH, _OPEN_UPPER_END, _BACKTRACK = 4, 16, 8
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_RISE, _DAMPING_FALL = 0.1, 1e-6, 30, 0.03
 
 
+# The cross products are kept while the curvatures have changed by less than this share in all. The
+# error then still falls by that factor or more in each step.
+_STALE, _ROUGHLY_STALE = 1e-3, 0.1
+_ROUGH_DECREMENT = 0.1  # In units of the dispersion. The step taken then leaves far less than that.
+
+
+class NewtonFit(NamedTuple):
+    """One fit. Its first fields are those of a `Solution`.
+
+    Attributes:
+        log_ratio: What would start another fit at these lambdas.
+        dispersion: The scale with which they were chosen, before any design effect.
+        leverage: Each row's, if a `Control` asked for them.
+        fitted: The design times theta.
+    """
+
+    theta: FloatArray
+    lambdas: FloatArray
+    width: FloatArray
+    edf: FloatArray
+    aliased: BoolArray
+    converged: BoolArray
+    log_ratio: FloatArray
+    dispersion: FloatArray
+    leverage: FloatArray
+    fitted: FloatArray
+
+
 class _AdditiveNewtonState(NamedTuple):
     theta: Array
     curvature: Array  # Each row's, times its weight.
     products: CrossProducts  # Of the design, weighted by `curvature`.
     aliased: Array
     edf: Array
+    inverse: BlockMatrix
     tuning: TuningState
     damping: Array  # The share of a safe bound on the curvature that is added to it.
     steps: Array
@@ -99,7 +129,11 @@ def _line_search(
 
 
 def _reweighted(
-    problem: Problem, loss: Loss, point: LossPoint, state: _AdditiveNewtonState
+    problem: Problem,
+    loss: Loss,
+    point: LossPoint,
+    state: _AdditiveNewtonState,
+    control: Control | None,
 ) -> _AdditiveNewtonState:
     """The state with the curvatures and cross products of this point."""
     design = problem.design
@@ -109,14 +143,26 @@ def _reweighted(
     else:
         damped = loss.curvature(*point) + state.damping * loss.curvature_bound(*point)
         curvature = damped * problem.weight
-        products = CrossProducts.zeros(design).plus_rows(design, curvature)
+
+        def afresh() -> tuple[Array, CrossProducts]:
+            return curvature, CrossProducts.zeros(design).plus_rows(design, curvature)
+
+        if control is None:
+            curvature, products = afresh()
+        else:
+            allowed = (
+                jnp.where(control.rough | state.tuning.active, _ROUGHLY_STALE, _STALE)
+                * curvature.sum()
+            )
+            stale = abs(curvature - state.curvature).sum() > allowed
+            curvature, products = lax.cond(stale, afresh, lambda: (state.curvature, state.products))
     return state._replace(curvature=curvature, products=products)
 
 
 @partial(jax.jit, static_argnames=("loss", "calibrated"))
 def solve(
     problem: Problem, settings: FitSettings, *, loss: Loss, calibrated: bool = True
-) -> Solution:
+) -> NewtonFit:
     """Minimise the loss plus penalties for one fit, choosing the settings that are None.
 
     Each factorisation serves one step of theta and one of the smoothing parameters. The method
@@ -124,19 +170,21 @@ def solve(
     """
     design, penalty, y, weight = problem = problem.with_banded_field()
     eps, tau = jnp.finfo(y.dtype).eps, jnp.asarray(settings.tau)
-    location, spread = location_and_spread(problem)
+    (location, spread), control = location_and_spread(problem), settings.control
 
     def lambdas_of(tuning: TuningState) -> Array:
-        return tuning.lambdas if settings.lambdas is None else jnp.asarray(settings.lambdas)
+        if settings.lambdas is None or control is not None:
+            return tuning.lambdas
+        return jnp.asarray(settings.lambdas)
 
     def initialise(state: _AdditiveNewtonState, gram: BlockMatrix) -> tuple[Array, TuningState]:
-        tuning = state.tuning.with_starting_lambdas(gram, penalty)
-        return find_aliased(gram, design, penalty), tuning
+        tuning = state.tuning.with_starting_lambdas(gram, penalty, settings)
+        return find_aliased(gram, design, penalty) | state.aliased, tuning
 
     def advance(state: _AdditiveNewtonState) -> _AdditiveNewtonState:
         residual = problem.residual(state.theta)
         point = LossPoint(residual, tau, state.tuning.width)
-        state = _reweighted(problem, loss, point, state)
+        state = _reweighted(problem, loss, point, state, control)
         gram = state.products.gram(design)
         aliased, tuning = lax.cond(
             state.steps == 0,
@@ -154,23 +202,29 @@ def solve(
         fit_change, decrement = design.times(direction), (score * direction).sum()
         rounding = eps * residual**2 + (16 * eps * (jnp.abs(y - residual) + spread)) ** 2
         stationary = decrement <= (state.curvature * rounding).sum()
+        if control is not None:
+            stationary |= control.rough & (decrement <= _ROUGH_DECREMENT * tuning.dispersion)
         penalty_curvature = 2 * (direction * penalty.times(lambdas, direction)).sum()
         descent = jnp.where(stationary, 0, decrement)
         length = _line_search(problem, loss, point, fit_change, descent, penalty_curvature)
         theta = state.theta + length * direction
 
-        def tune() -> tuple[Array, TuningState]:
-            edf = edf_by_coordinate(factor.inverse(), gram)
+        def tune() -> tuple[Array, BlockMatrix, TuningState]:
+            inverse = factor.inverse()
+            edf = edf_by_coordinate(inverse, gram)
             fit = CurrentFit(theta, residual - length * fit_change, factor, edf, state.steps)
             updated = marginal_likelihood.update(problem, loss, settings, tuning, fit, calibrated)
-            return edf, choose(tuning.active, updated, tuning)
+            return edf, inverse, choose(tuning.active, updated, tuning)
 
-        edf, tuned = lax.cond(tuning.active | stationary, tune, lambda: (state.edf, tuning))
+        edf, inverse, tuned = lax.cond(
+            tuning.active | stationary, tune, lambda: (state.edf, state.inverse, tuning)
+        )
         damping = state.damping * jnp.where(length < 0.5, _DAMPING_RISE, _DAMPING_FALL)
         return state._replace(
             theta=theta,
             aliased=aliased,
             edf=edf,
+            inverse=inverse,
             tuning=tuned,
             damping=jnp.clip(damping, _LEAST_DAMPING, 1),
             steps=state.steps + 1,
@@ -187,17 +241,36 @@ def solve(
         products=CrossProducts.zeros(design),
         aliased=zero > 0,
         edf=zero,
+        inverse=BlockMatrix.zeros(design.shape, y),
         tuning=TuningState.first(penalty, loss, settings, spread),
         damping=jnp.full_like(spread, _FIRST_DAMPING),
         steps=jnp.int32(0),
         converged=jnp.array(False),
     )
+    if control is not None:
+        damping = jnp.full_like(spread, _FIRST_DAMPING * _DAMPING_FALL)
+        start = start._replace(
+            theta=jnp.asarray(control.theta), aliased=jnp.asarray(control.aliased), damping=damping
+        )
     end = lax.while_loop(unfinished, advance, start)
-    return Solution(
-        theta=jnp.where(end.aliased, 0, end.theta),
+    theta = jnp.where(end.aliased, 0, end.theta)
+
+    def leverages() -> Array:
+        """From the rows' mean curvature, since a row's own says only how near the curve it fell."""
+        return quadratic_forms(design, end.inverse) * weight * end.curvature.sum() / weight.sum()
+
+    leverage = jnp.zeros_like(y)
+    if control is not None:
+        leverage = lax.cond(control.wants_leverages, leverages, lambda: jnp.zeros_like(y))
+    return NewtonFit(
+        theta=theta,
         lambdas=lambdas_of(end.tuning),
         width=loss.kinked * (end.tuning.width if settings.width is None else settings.width),
         edf=end.edf,
         aliased=end.aliased,
         converged=end.converged,
+        log_ratio=(end.tuning.logs - end.tuning.origin)[:-1],
+        dispersion=end.tuning.dispersion,
+        leverage=leverage,
+        fitted=design.times(theta),
     )

@@ -1,0 +1,1 @@
+"""The pooled location and scale model, from which automatic fits take their bases and scales."""
