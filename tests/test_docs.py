@@ -27,7 +27,12 @@ def folder(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def page(name):
+    compiles_long = name in ("additive.md", "jax.md", "precision.md")
+    return pytest.param(name, marks=[pytest.mark.slow] if compiles_long else [])
+
+
+@pytest.mark.parametrize("name", [page(name) for name in PAGES if blocks(name, "python")])
 def test_python_examples(name, folder):
     exec(compile("\n".join(blocks(name, "python")), name, "exec"), {})
 

@@ -19,6 +19,7 @@ def curve(rows=300, seed=0):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_hard_cases(name):
     """The margins allow for the few samples. The experiment holds many to the limits themselves."""
     found = measure(name, samples=8)
@@ -75,6 +76,7 @@ def test_what_a_fit_reports_reproduces_it(function):
 @pytest.mark.parametrize(
     "method", [jqr.Penalized(), jqr.Gibbs(), jqr.Boosting()], ids=lambda m: type(m).__name__
 )
+@pytest.mark.slow
 def test_every_engine_follows_skewed_x_past_one_wild_y(method):
     x, y = curve(500)
     y[0] = 99999
@@ -90,6 +92,7 @@ def test_a_code_in_the_upper_tail_leaves_the_other_levels_alone():
 
 
 @pytest.mark.parametrize("method", [jqr.Penalized(), jqr.Gibbs()], ids=lambda m: type(m).__name__)
+@pytest.mark.slow
 def test_an_unseen_cluster_gets_the_marginal_quantiles(method):
     rng, g = np.random.default_rng(4), np.arange(1000) // 10
     y = 3 * rng.normal(size=100)[g] + rng.normal(size=1000)

@@ -43,6 +43,7 @@ def test_steps_match_dense_boosting():
     np.testing.assert_allclose(stepper.coefficients(end), fit.coefficients, atol=0.01)
 
 
+@pytest.mark.slow
 def test_mboost_is_reproduced(shared):
     data, reference = shared("india.csv"), shared("mboost_india.json")
     model = [terms.pspline(data[learner["variable"]]) for learner in reference["learners"][:4]]
@@ -64,6 +65,7 @@ def test_mboost_is_reproduced(shared):
 
 
 @pytest.mark.parametrize("unit", [1, 0.01])
+@pytest.mark.slow
 def test_the_defaults_give_a_true_fifth_centile(shared, unit):
     boys = shared("dutchboys.csv")
     fit = jqr.additive_quantile(
@@ -72,7 +74,8 @@ def test_the_defaults_give_a_true_fifth_centile(shared, unit):
     assert 0.04 < np.mean(unit * boys.hgt < fit.fitted) < 0.06
 
 
-@pytest.mark.parametrize("loss", [pytest.param("quantile", marks=pytest.mark.slow), "expectile"])
+@pytest.mark.parametrize("loss", ["quantile", "expectile"])
+@pytest.mark.slow
 def test_cross_validation_with_every_kind_of_term(loss):
     formula = "y ~ s(x) + u + mrf(region) + re(cluster)"
     options = {"loss": loss, "neighbours": {"region": [(a, a + 1) for a in range(11)]}}

@@ -62,6 +62,7 @@ def test_several_devices_give_the_results_of_one():
     finish([start(3)])
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -90,6 +90,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("name", FITS)
+@pytest.mark.slow
 def test_a_saved_fit_answers_as_it_did(name, tmp_path):
     fit = fitted(name)
     loaded = reloaded(fit, tmp_path)
