@@ -17,10 +17,10 @@ from jqr.plots.engines import plot_trace
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Chains that fail these are plainly unfit for use. The stricter 1.01 would often fail by chance in
-# one of a model's hundreds of coefficients.
-_MOST_RHAT, _LEAST_ESS = 1.05, 100
-_MOST_CHECKED = 50  # Coefficients of one term in the automatic check, which must stay quick.
+_LEAST_ESS = 100  # Chains worth fewer independent draws are plainly unfit for use.
+# With this many batch means, an effective size of 250 is taken for under 100 once in 3,000 times.
+_BATCHES = 20
+_MOST_CHECKED = 50  # Coefficients of one term in the automatic check.
 
 
 class Mixing(NamedTuple):
@@ -46,14 +46,27 @@ def mixing(draws: FloatArray) -> Mixing:
     return Mixing(rhat, ess)
 
 
+def _batch_means_ess(draws: FloatArray) -> np.ndarray:
+    """A quick effective size for each coefficient, which is low too if the chains disagree.
+
+    The shapes are those of `mixing`. It is infinite for a fixed coefficient.
+    """
+    draws = np.asarray(draws, np.float64)
+    chains, length = draws.shape[-3:-1]
+    batches = np.array_split(draws, min(-(-_BATCHES // chains), length), axis=-2)
+    means = np.concatenate([batch.mean(-2) for batch in batches], axis=-2)
+    with np.errstate(all="ignore"):
+        ess = means.shape[-2] * draws.var((-3, -2)) / means.var(-2, ddof=1)
+    return np.where(np.ptp(draws, axis=(-3, -2)) > 0, ess, np.inf)
+
+
 def warn_of_poor_mixing(task: Task, states: GibbsState) -> None:
     """Give one warning that names the terms whose chains mixed poorly, if there are any."""
     poor = []
     for name, draws in Draws(task, states).items():
-        rhat, ess = mixing(draws[..., :: 1 + draws.shape[-1] // _MOST_CHECKED])
-        if (rhat > _MOST_RHAT).any() or (ess < _LEAST_ESS).any():
-            worst = f"R-hat {np.nanmax(rhat):.2f}, effective size {np.nanmin(ess):.0f}"
-            poor.append(f"{name} ({worst})")
+        ess = _batch_means_ess(draws[..., :: 1 + draws.shape[-1] // _MOST_CHECKED])
+        if (ess < _LEAST_ESS).any():
+            poor.append(f"{name} (effective size {ess.min():.0f})")
     if poor:
         checks.warn(f"The chains mixed poorly in {', '.join(poor)}. Ask for more draws and warmup.")
 
