@@ -98,6 +98,14 @@ class ScreenedSolver[Line, Fit](LocalSolver[Line, Fit], Protocol):
         """Step from `line`, whose candidates have these residuals, on a screen of `reference`."""
 
 
+@runtime_checkable
+class ApproximatingSolver[Line](Protocol):
+    """A `ScreenedSolver` that can get near a solution for much less than it costs to reach it."""
+
+    def approximate(self, window: Window, line: Line, target: Target) -> Line:
+        """A line to replace `line`, from which a screen can usually find the optimum."""
+
+
 class LanePlan(NamedTuple):
     """The work of a group of lanes: the first `length` points of each, in ascending order."""
 
@@ -195,7 +203,7 @@ def _screened_pass[Line, Fit](
     state: LaneState[Line, Fit],
 ) -> LaneState[Line, Fit]:
     """Screen every lane about its line, and step until most lanes can go no further."""
-    if layout.extrapolates:
+    if layout.approximates:
         state = _extrapolate(solver, data, plan.target, state)
     target = plan.target.cut(state.position, layout.screen_points + layout.lookahead)
     residual, summands = partial(solver.residual, state.line), partial(solver.summands, target)
@@ -252,13 +260,16 @@ def solve_lanes[Line, Fit](
         return _screened_pass(solver, layout, data, plan, state)
 
     zero = jnp.zeros_like(plan.length)
-    window, _ = locate_window(solver.kernel, data, targets.cut(zero, 1), layout.block)
-    line = solver.start(window)
+    first = targets.cut(zero, 1)
+    window, _ = locate_window(solver.kernel, data, first, layout.block)
+    line, stalls = solver.start(window), _MAX_STALLS  # This line needs the whole window.
+    if layout.approximates and isinstance(solver, ApproximatingSolver):
+        line, stalls = solver.approximate(window.only(plan.length > 0), line, first), 0
     missing = solver.missing(line)
     state = LaneState(
         line=line,
         position=zero,
-        stalls=zero + _MAX_STALLS,  # The first point is solved on its whole window.
+        stalls=zero + stalls,
         earlier_line=line,
         earlier_position=zero - 2,
         fits=jax.tree.map(lambda values: jnp.repeat(values, points, axis=2), missing),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jqr.core.threads import on_cpu
 
 _SMALL_SAMPLE = 2**10  # Padded rows up to which a few rows can move a local line far.
-_LARGE_SAMPLE = 2**14  # Padded rows beyond which extrapolating a line repays its compilation.
+_LARGE_SAMPLE = 2**14  # Padded rows beyond which approximate lines repay their compilation.
 
 
 class SweepLayout(NamedTuple):
@@ -40,8 +40,8 @@ class SweepLayout(NamedTuple):
         return self.rows <= _SMALL_SAMPLE
 
     @property
-    def extrapolates(self) -> bool:
-        """Whether to predict the next line where the points are many rows apart."""
+    def approximates(self) -> bool:
+        """Whether to start from a preliminary fit, and extrapolate to points many rows apart."""
         return self.rows > _LARGE_SAMPLE
 
 

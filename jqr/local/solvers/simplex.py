@@ -33,6 +33,7 @@ from jqr.local.solvers.optimality import (
     price_edges,
     quantile_score,
 )
+from jqr.local.solvers.preliminary import preliminary_line
 from jqr.local.solvers.screening import NO_KEY, Screen, Summand, distance_key
 from jqr.local.solvers.windows import (
     NO_ROW,
@@ -40,6 +41,7 @@ from jqr.local.solvers.windows import (
     Target,
     Window,
     WindowRows,
+    join,
     join_rows,
     kernel_sums,
     lane_slice,
@@ -84,6 +86,11 @@ class Simplex:
 
     def through(self, line: BasicLine, x: Array, y: Array) -> BasicLine:
         return line.with_basis(self.degree, _artificial_rows(x, y))
+
+    def approximate(self, window: Window, line: BasicLine, target: Target) -> BasicLine:
+        x = join([target.point - target.bandwidth, target.point + target.bandwidth])
+        near = preliminary_line(self.kernel, self.degree, window, target)
+        return self.through(line, x, near.at(x))
 
     def missing(self, line: BasicLine) -> BasicSolution:
         rows = jnp.full_like(line.basis.row, NO_ROW)[:, :, None]
