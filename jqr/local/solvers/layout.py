@@ -61,14 +61,19 @@ _CPU = (
         lookahead=8,
     ),
 )
-# A step takes a GPU about as long for thousands of lanes as for one, so it gets many short lanes.
-_GPU_LANES, _GPU_LANE_POINTS = 2048, 512
+# A step takes a GPU about as long for a thousand lanes as for one, and each turn of a loop waits
+# for the host. So it gets many lanes, and reads long windows in large blocks. These were tuned on
+# an H100, with experiments/device.py.
+_GPU_LANES, _GPU_LANE_POINTS, _GPU_BLOCK = 1600, 2048, 8192
 
 
 def layout_for(rows: int) -> SweepLayout:
     """The layout for a sample. Each serves a wide range of sizes, so that few samples recompile."""
     layout = next((layout for layout in _CPU if rows + layout.block <= layout.rows), _CPU[-1])
-    layout = layout._replace(rows=max(layout.rows, 1 << (rows + layout.block - 1).bit_length()))
-    if on_cpu():
-        return layout
-    return layout._replace(lanes=_GPU_LANES, lane_points=min(layout.lane_points, _GPU_LANE_POINTS))
+    if not on_cpu():
+        layout = layout._replace(
+            lanes=_GPU_LANES,
+            lane_points=min(layout.lane_points, _GPU_LANE_POINTS),
+            block=_GPU_BLOCK if layout.approximates else layout.block,
+        )
+    return layout._replace(rows=max(layout.rows, 1 << (rows + layout.block - 1).bit_length()))
