@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from marks import slow
 from models import mixed, table
 
 import jqr
@@ -40,7 +41,13 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "x64"), [(kind, True) for kind in KINDS] + [("expectile", False)])
+@pytest.mark.parametrize(
+    ("kind", "x64"),
+    [
+        *((kind, True) for kind in ("expectile", "exact", "smoothed")),
+        *(slow("loo", True), slow("reml", True), slow("expectile", False)),
+    ],
+)
 def test_derivatives_match_finite_differences(kind, x64):
     rng = np.random.default_rng(0)
     ways = {name: rng.normal(size=np.shape(value)) for name, value in BASE.items()}

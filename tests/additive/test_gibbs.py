@@ -17,6 +17,7 @@ from jqr.core.losses import QUANTILE
 DATA = table()
 
 
+@pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution():
     """Geweke's test: with y drawn afresh before each sweep, the draws must follow the prior.
 

@@ -118,6 +118,7 @@ def test_a_batch_in_float32_keeps_its_predictions(tmp_path):
     np.testing.assert_allclose(loaded.lambdas, fit.lambdas, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_later_basis_changes_no_answer(tmp_path, monkeypatch):
     fit, spectrum = fitted("gibbs"), margin_module.difference_spectrum
     fit.save(tmp_path / "fit")

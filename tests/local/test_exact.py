@@ -68,6 +68,13 @@ def test_every_kernel_matches_a_linear_program(kernel, degree):
         check_sweep(rng, design, response, rng.choice([3, 30, 250]), kernel, degree)
 
 
+@pytest.mark.parametrize(
+    ("design", "response"), list(zip(itertools.cycle(DESIGNS), RESPONSES, strict=False))
+)
+def test_a_preliminary_line_on_awkward_data_changes_no_fit(design, response):
+    check_sweep(np.random.default_rng(1), design, response, 17_000, at_rows=False)
+
+
 @pytest.mark.parametrize(("n", "at_rows"), [(2_000, True), (17_000, False)])
 @pytest.mark.parametrize("response", ["normal", "zeros", "counts"])
 def test_larger_samples_match_a_linear_program(n, at_rows, response):

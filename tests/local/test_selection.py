@@ -57,6 +57,7 @@ def test_cross_validation_refits_without_each_row(loss, kernel):
         np.testing.assert_allclose(found, np.mean(losses), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_rules_approach_the_asymptotic_bandwidth():
     model = LocationScaleModel(
         lambda rng: rng.uniform(size=900), lambda x: np.sin(6 * x), lambda x: 0.2, ERRORS["normal"]

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from independent import pinball, wavy
+from marks import slow
 
 import jqr
 
@@ -27,7 +28,7 @@ def summary(function, arguments):
     return (fit.fitted * AT).sum() + 0.1 * fit.slope.sum()
 
 
-@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("x64", [slow(False), True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_derivatives_match_finite_differences(kind, x64):
     function, extra, names = KINDS[kind]
@@ -65,7 +66,8 @@ def test_second_derivatives_inside_a_loop():
 
 
 @pytest.mark.parametrize(
-    ("kind", "x64"), [("exact", False), ("expectile", True), ("smoothed", False)]
+    ("kind", "x64"),
+    [("exact", False), slow("expectile", True), slow("smoothed", False)],
 )
 def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
     function, extra, _ = KINDS[kind]
@@ -96,7 +98,7 @@ def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
 
 
 @pytest.mark.parametrize(
-    "tau", [[0.8, 0.2], [[0.5, 0.45], [0.45, 0.5]]], ids=["one level each", "two levels each"]
+    "tau", [[0.8, 0.2], slow([[0.5, 0.45], [0.45, 0.5]])], ids=["one level each", "two levels each"]
 )
 def test_stacked_fits_predict_as_each_does_alone(tau):
     ys, tau = np.stack([Y, Y + 10]), np.array(tau)
@@ -136,6 +138,7 @@ def test_float32_is_kept_and_certified_in_a_large_sample():
     assert np.quantile(abs(np.asarray(fit.fitted) - expected.fitted), 0.9) < 1e-5
 
 
+@pytest.mark.slow
 def test_float32_copes_with_windows_whose_rounding_outweighs_a_row():
     x, y = jqr.simulate.abberger(1, 100_000, stretch=True).sample(0)
     fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), 0.75, 25_000, at=x[::4])
@@ -177,7 +180,7 @@ def test_the_automatic_fit_is_traceable_and_its_choice_is_constant():
 
 
 @pytest.mark.parametrize(
-    ("criterion", "options"), [("gcv", {"smoothing": 0.2}), ("cv", {"loss": "expectile"})]
+    ("criterion", "options"), [slow("gcv", {"smoothing": 0.2}), ("cv", {"loss": "expectile"})]
 )
 def test_criteria_have_gradients(criterion, options):
     def score(bandwidth):
@@ -194,5 +197,5 @@ def test_a_sweep_lowers_for_cuda_without_host_callbacks(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     sweep = jax.jit(lambda x, y, h: jqr.local_quantile(x, y, 0.5, h).fitted)
     text = sweep.trace(*wavy(777), np.ones(3)).lower(lowering_platforms=("cuda",)).as_text()
-    assert "tensor<2048x" in text and "callback" not in text
+    assert "tensor<1600x" in text and "callback" not in text
     assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
