@@ -150,6 +150,14 @@ def test_float32_copes_with_windows_whose_rounding_outweighs_a_row():
         assert np.average(below, weights=weight) == pytest.approx(0.75, abs=2e-4)
 
 
+@pytest.mark.slow
+def test_float32_takes_no_preliminary_line_for_a_solution():
+    x, y = jqr.simulate.abberger(1, 100_000, stretch=True).sample(0)
+    bandwidths = np.linspace(20_000, 25_000, 96)
+    fit = jqr.local_quantile(jnp.asarray(x), jnp.asarray(y), 0.75, bandwidths, at=x[50_000])
+    assert fit.converged.all() and (fit.certificate.rows >= 0).all()
+
+
 def test_numpy_data_keep_their_digits_beside_traced_arguments():
     x = 1.7e9 + 1000 * X
     expected = jqr.local_quantile(x, Y, 0.4, 200).fitted

@@ -159,7 +159,8 @@ def price_edges(
         # An edge that wins a tie gets a bonus and the others a larger penalty, so that rounding
         # cannot send the line back and forth. Where ties cannot be told, a bonus would cycle.
         resolved = (dtype == jnp.float64) | (own == 0) | (rounding < _TIES_RESOLVED * own)
-        penalty = -_TIE_PENALTY * rounding
+        # A row without weight cannot return, so one of its two edges is always taken.
+        penalty = -jnp.where(own == 0, rounding, _TIE_PENALTY * rounding)
         bonus = jnp.where(break_ties & resolved, rounding, penalty)
         up = others - own * (1 - target.tau) + jnp.where(fit_rises, penalty, bonus)
         down = -others - own * target.tau + jnp.where(fit_rises, bonus, penalty)

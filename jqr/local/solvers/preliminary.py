@@ -21,8 +21,8 @@ from jqr.local.solvers.optimality import quantile_score
 from jqr.local.solvers.windows import Target, Window, WindowRows, columns, row_sums
 
 # These affect only the speed, which experiments/device.py and local_speed.py measure.
-_SUBSAMPLE, _SUBSAMPLE_STEPS = 256, 24
-_NEWTON_STEPS = 5  # Each divides the distance by about ten, until only a few rows are left.
+_SUBSAMPLE, _SUBSAMPLE_STEPS = 1024, 32
+_NEWTON_STEPS = 6  # Each divides the distance by about ten, until only a few rows are left.
 _BAND = 0.5  # The share of the nearer tail's weight from which the Hessian is estimated.
 _MOST_CHANGE = 4  # In one step: the factor on the band's width, and the line's move in widths.
 _FLOOR = 0.1  # The least |r| in the subsample's weights, in widths.
