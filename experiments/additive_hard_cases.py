@@ -3,8 +3,9 @@
 Each case has a known quantile function. Its rows are cut into thirds along x, and each figure is
 that of the worst level in the worst third, averaged over the samples.
 
-    Miss    How far the share of new responses below the curve is from the level.
-    Cover   How often the 95% interval holds the true quantile.
+    Miss    How far the share of new responses below the curve is from the level. For an
+            expectile it is the share of their absolute distances from the curve.
+    Cover   How often the 95% interval holds the true curve.
     Width   The intervals' mean width, over what the curves' own errors call for.
 
 A case passes with a miss within its limit, a cover of 85% or more, and a width of at most 2.5. The
@@ -33,6 +34,7 @@ class Case(NamedTuple):
     formula: str = "y ~ s(x)"
     tau: tuple = (0.1, 0.5, 0.9)
     cluster: str | None = None
+    loss: str = "quantile"
 
 
 def uniform(rng, rows=600):
@@ -168,6 +170,29 @@ def unequal_clusters(rng):
     return Case(data, lambda u: x + np.sin(6 * w) + z(u), 0.1, "y ~ s(x) + s(w)", cluster="cluster")
 
 
+def expectiles_on_a_steep_scale(rng):
+    x = uniform(rng)
+    return Case({"x": x}, lambda u: x + 0.02 * 300**x * z(u), 0.06, loss="expectile")
+
+
+def expectiles_of_tenfold_groups(rng):
+    data = {"x": rng.uniform(size=600), "g": np.arange(600) // 100}
+    formula = "y ~ s(x) + factor(g)"
+    return Case(
+        data, lambda u: 10.0 ** data["g"] * np.exp(z(u) / 2), 0.07, formula, loss="expectile"
+    )
+
+
+def expectiles_of_counts(rng):
+    x = uniform(rng)
+    return Case({"x": x}, lambda u: stats.poisson.ppf(u, np.exp(5 * x - 2)), 0.07, loss="expectile")
+
+
+def proportions(rng):
+    x = uniform(rng)
+    return Case({"x": x}, lambda u: 1 / (1 + np.exp(4 - 8 * x - z(u))), 0.07)
+
+
 CASES = {
     make.__name__: make
     for make in (
@@ -176,6 +201,8 @@ CASES = {
         *(cauchy_errors, a_scale_that_jumps, multiplicative_noise, an_effect_in_one_tail),
         *(thirty_rows, outer_levels, groups_of_unequal_noise, a_rough_curve_for_each_group),
         *(serial_errors_about_a_line, shocks_shared_by_each_day, unequal_clusters),
+        *(expectiles_on_a_steep_scale, expectiles_of_tenfold_groups, expectiles_of_counts),
+        proportions,
     )
 }
 
@@ -194,13 +221,17 @@ class Figures(NamedTuple):
 def by_third(case, rng, method):
     """The miss, cover, width and absolute error of one sample, as (4, levels, thirds)."""
     data = {"y": case.quantile(rng.uniform(size=len(case.data["x"])))} | case.data
-    model = jqr.fit(case.formula, data, case.tau, cluster=case.cluster, method=method)
+    options = {"loss": case.loss, "cluster": case.cluster, "method": method}
+    model = jqr.fit(case.formula, data, case.tau, **options)
     curves, (lower, upper), tau = model.predict(), model.interval(), np.c_[list(case.tau)]
-    truth = np.array([case.quantile(level) for level in case.tau])
-    # On an atom, a curve is right for every level between the shares below and up to it.
     levels = LEVELS if min(case.tau) > 0.02 else (np.arange(5000)[:, None] + 0.5) / 5000
     new = case.quantile(levels)[:, None]
-    miss = np.maximum((new < curves).mean(0) - tau, tau - (new <= curves).mean(0)).clip(0)
+    if case.loss == "expectile":
+        truth = jqr.expectile(new[:, 0], case.tau, axis=0)
+        miss = abs((curves - new).clip(0).mean(0) / abs(curves - new).mean(0) - tau)
+    else:  # On an atom, a curve is right for every level between the shares below and up to it.
+        truth = np.array([case.quantile(level) for level in case.tau])
+        miss = np.maximum((new < curves).mean(0) - tau, tau - (new <= curves).mean(0)).clip(0)
     covered = (lower <= truth) & (truth <= upper)
     figures = np.array([miss, covered, upper - lower, abs(curves - truth)])
     return np.stack([third.mean(-1) for third in np.array_split(figures, 3, -1)], -1)

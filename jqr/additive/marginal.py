@@ -3,7 +3,8 @@
 A random effect of zero gives the quantile of a typical cluster. The marginal one lies further out,
 by k (sqrt(scale^2 + v) - scale), where v is the variance that the unknown effects add to a row.
 The constant k makes that right for the rows of the fit, taken without their own effects, so the
-effects need not be normal.
+effects need not be normal. If they multiply the response, v grows with the row's scale, so its
+power of that scale is chosen on the same rows.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from jqr.core.arrays import constant
 from jqr.core.dispatch import FloatArray, is_traced, namespace
 from jqr.linalg.design import Design
 from jqr.terms.base import Term
+
+_POWERS = 0, 1, 2  # Of the scale in v: from effects that add to effects that multiply.
 
 
 def has_unseen(terms: Sequence[Term]) -> bool:
@@ -41,6 +44,12 @@ def fewest_clusters(task: Task) -> int:
     return min(len(place.coordinates) for term, place in pairs if term.unseen() is not None)
 
 
+def _gains(scale: FloatArray, variance: FloatArray) -> FloatArray:
+    """sqrt(scale^2 + variance) - scale, without cancellation."""
+    hypot = namespace(scale, variance).hypot(scale, variance**0.5)
+    return variance / (hypot + scale + np.finfo(variance.dtype).tiny)
+
+
 def marginal_shifts(
     task: Task, theta: FloatArray, terms: Sequence[Term], design: Design
 ) -> FloatArray:
@@ -54,17 +63,23 @@ def marginal_shifts(
     # The effects' variance is estimated too, which widens a new one's law to Student's t.
     widening = ((clusters + 1) / max(clusters - 3, 1)) ** 0.5
     for tau, own in zip(task.tau, theta, strict=True):
-        variances = (_added_variance(task, some, own) for some in (own_terms, terms))
+        variances = [_added_variance(task, some, own) for some in (own_terms, terms)]
         if model is None:
-            scales = [robust_scale(problem.y - problem.design.times(own), problem.weight)] * 2
+            typical = robust_scale(problem.y - problem.design.times(own), problem.weight)
+            scales = [typical] * 2
         else:
+            typical = model.typical_scale(problem)
             scales = [model.scale_at(own_design), model.scale_at(design)[: len(terms[0].missing())]]
-        own_gain, gain = (
-            v / (xp.hypot(s, v**0.5) + s + np.finfo(own.dtype).tiny)
-            for s, v in zip(scales, variances, strict=True)
-        )
-        counted = xp.where(own_gain > 0, weight * own_gain**task.loss.power, 0)
-        ratios = (problem.y[:rows] - own_design.times(own)) / xp.where(own_gain > 0, own_gain, 1)
-        factor = task.loss.best_constant(ratios, tau, counted)
-        shifts.append(xp.where(gain > 0, widening * xp.nan_to_num(factor) * gain, 0))
+        residual, risks, options = problem.y[:rows] - own_design.times(own), [], []
+        for power in _POWERS[: 1 if model is None else None]:
+            own_gain, gain = (
+                _gains(s, v * (s / typical) ** power)
+                for s, v in zip(scales, variances, strict=True)
+            )
+            counted = xp.where(own_gain > 0, weight * own_gain**task.loss.power, 0)
+            ratios = residual / xp.where(own_gain > 0, own_gain, 1)
+            factor = xp.nan_to_num(task.loss.best_constant(ratios, tau, counted))
+            risks.append((weight * task.loss.value(residual - factor * own_gain, tau)).sum())
+            options.append(xp.where(gain > 0, widening * factor * gain, 0))
+        shifts.append(xp.stack(options)[xp.stack(risks).argmin()])
     return xp.stack(shifts)

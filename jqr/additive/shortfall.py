@@ -53,4 +53,10 @@ def expected_shortfall(
         fit = regressor.fit(regressor.mean_request(task.precision.cast(distance)), EXPECTILE)
         least = _LEAST_RATIO * problem.mean(distance)
         gaps.append(np.maximum(design.times(fit.theta), least) * model.scale_at(design))
-    return (quantiles - unit * np.array(gaps)[:, :count]).reshape(*alpha.shape, count)
+    found = quantiles - unit * np.array(gaps)[:, :count]
+    if model.atoms is not None and model.atoms.is_least:
+        found = np.maximum(found, np.asarray(model.atoms.in_units(task.y_scale).value[0]))
+    # A wider tail has no lower mean. Lowering the narrower one keeps it beyond its quantile.
+    order = np.argsort(-shares)
+    found[order] = np.minimum.accumulate(found[order])
+    return found.reshape(*alpha.shape, count)

@@ -191,7 +191,8 @@ class Task:
                 raise ValueError(
                     f"{name} must label every row of the fit, with at least two labels."
                 )
-            codes = np.searchsorted(np.unique(used), codes).astype(np.int32)
+            # Without the last label, a cluster that has no weight cannot add to the count.
+            codes = np.searchsorted(np.unique(used)[:-1], codes).astype(np.int32)
         return namespace(codes).pad(codes, (0, len(weight) - self.rows))
 
 

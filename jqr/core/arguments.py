@@ -54,6 +54,7 @@ def read_smoothing(loss: Loss, smoothing: ArrayLike | None) -> FloatArray | None
     """The width of the smoothed loss in the units of y, if one was given."""
     if smoothing is None:
         return None
-    if not loss.kinked:
+    smoothing = checks.non_negative("smoothing", smoothing)
+    if not loss.kinked and (is_traced(smoothing) or np.any(smoothing)):
         raise ValueError(f"smoothing is for quantiles: the {loss.name} loss is smooth as it is.")
-    return checks.non_negative("smoothing", smoothing)
+    return smoothing if loss.kinked else None  # An expectile fit reports zeros.

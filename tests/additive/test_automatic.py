@@ -34,6 +34,32 @@ def test_an_outer_level_of_few_rows_stays_outside_them():
     assert np.mean(shares) < 0.035
 
 
+def test_expectiles_of_a_censored_response_have_limits_of_its_size():
+    x, y = curve()
+    model = jqr.fit("y ~ s(x)", {"x": x, "y": np.maximum(y + 8 * x - 4, 0)}, 0.5, loss="expectile")
+    lower, upper = model.interval()
+    assert (upper - lower).max() < 2.5
+    shortfall = model.expected_shortfall([0.02, 0.05, 0.2])
+    assert shortfall.min() >= 0 and (np.diff(shortfall, axis=0) >= 0).all()
+
+
+def test_quantiles_of_a_few_rare_counts_stay_near_them():
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        x, y = rng.uniform(size=16), rng.permutation(np.repeat([0, 1], [13, 3]))
+        assert jqr.additive_quantile([terms.pspline(x)], y, 0.9).fitted.max() < 2.5
+
+
+def test_clusters_without_weight_change_no_limit():
+    (x, y), cluster = curve(), np.arange(300) // 10
+    data = {"x": x, "y": y, "w": 1.0 * (cluster < 28)}
+    limits = [
+        jqr.fit("y ~ s(x)", data, 0.5, weights="w", cluster=labels).interval()
+        for labels in (cluster, cluster % 28)
+    ]
+    np.testing.assert_allclose(*limits, atol=1e-9)
+
+
 def test_a_limit_that_the_rows_cannot_give_is_infinite():
     y = np.random.default_rng(0).normal(size=20)
     lower, upper = jqr.fit("y ~ x", {"x": np.arange(20), "y": y}, [0.5, 0.95]).interval()
@@ -68,8 +94,8 @@ def test_what_a_fit_reports_reproduces_it(function):
     model, tau = [terms.pspline(np.exp(6 * x))], np.array([0.03, 0.5, 0.8])
     fit = function(model, y, tau)
     for at in (slice(None), 0):
-        more = {"smoothing": fit.smoothing[at]} if function is jqr.additive_quantile else {}
-        again = function(model, y, tau[at], lambdas=fit.lambdas[at], **more)
+        method = jqr.Penalized(lambdas=fit.lambdas[at], smoothing=fit.smoothing[at])
+        again = function(model, y, tau[at], method=method)
         np.testing.assert_allclose(again.fitted, fit.fitted[at], atol=1e-5)
 
 
@@ -100,6 +126,17 @@ def test_an_unseen_cluster_gets_the_marginal_quantiles(method):
     unseen = model.predict({"g": [-1]})
     np.testing.assert_allclose(unseen[:, 0], np.quantile(y, [0.1, 0.9]), atol=0.4)
     np.testing.assert_allclose(model.predict({"g": [7]}, marginal=True), unseen)
+
+
+@pytest.mark.slow
+def test_marginal_quantiles_follow_effects_that_multiply():
+    rng, g = np.random.default_rng(5), np.arange(1000) // 10
+    x = rng.uniform(size=1000)
+    y = np.exp(2 * x + 0.7 * rng.normal(size=100)[g] + 0.2 * rng.normal(size=1000))
+    model = jqr.fit("y ~ s(x) + re(g)", {"x": x, "g": g, "y": y}, [0.1, 0.9])
+    below = y < model.predict(marginal=True)
+    for part in (x < 0.3, x > 0.7):
+        np.testing.assert_allclose(below[:, part].mean(1), [0.1, 0.9], atol=0.07)
 
 
 def test_expected_shortfall_is_beyond_the_quantile_and_near_the_truth():

@@ -44,14 +44,18 @@ class Atoms(NamedTuple):
 
     def spread(self, y: FloatArray, rank: IntArray) -> FloatArray:
         """The response with its atoms spread out, by each row's `rank` in a fixed order."""
-        xp = namespace(self, y)
         uniform = (rank.astype(np.uint32) * np.uint32(_GOLDEN)).astype(y.dtype) / 2.0**32
-        own = xp.minimum(xp.searchsorted(self.value, constant(y)), MOST_ATOMS - 1)
-        is_atom = self.value[own] == y
-        lower, upper = (
-            xp.where(is_atom, end[own] - constant(y), 0) for end in (self.lower, self.upper)
-        )
+        lower, upper = self.reach(constant(y))
         return y + lower + uniform * (upper - lower)
+
+    def reach(self, y: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """The ends of each row's interval, less its y. Both are 0 unless it is on an atom."""
+        xp = namespace(self, y)
+        own = xp.minimum(xp.searchsorted(self.value, y), MOST_ATOMS - 1)
+        lower, upper = (
+            xp.where(self.value[own] == y, end[own] - y, 0) for end in (self.lower, self.upper)
+        )
+        return lower, upper
 
     def snapped(self, curves: FloatArray) -> FloatArray:
         """The inverse of `spread`. It passes derivatives through."""
@@ -99,7 +103,8 @@ def find_atoms(y: FloatArray, weight: FloatArray) -> Atoms:
     share = xp.minimum(mass, (1 - mass) / np.e)
     inward = xp.where(is_least, below[stop] + share, below[first] - share)
     length = abs(quantile(inward) - value) * mass / xp.where(share > 0, share, 1)
-    length = xp.where(is_least & is_greatest, 1, length)
+    # Beside a few rare values that density is so low that the interval would dwarf the data.
+    length = xp.where(is_least & is_greatest, 1, xp.minimum(length, ordered[last] - ordered[0]))
     lower = xp.where(is_least, value - xp.maximum(length - (upper - value), upper - value), lower)
     upper = xp.where(
         is_greatest, value + xp.maximum(length - (value - lower), value - lower), upper

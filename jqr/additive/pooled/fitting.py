@@ -29,6 +29,7 @@ from jqr.terms.base import Term
 _SCALE_CHANGE, _MOST_SCALE_STEPS = 0.15, 4
 _LAST_CHOICE = 3  # Bases are chosen again as the scale sheds their lack of fit, up to this round.
 _INTERPOLATED = 0.9  # A row with more leverage shows too little of its error to tell of the scale.
+_HIDDEN_SHARE = 0.5  # Of the typical residual. A rare event then weighs as a few rows, not as all.
 _TANGENT_ERROR = 0.015  # As a share of the scale: less than its standard error on 2,000 rows.
 
 
@@ -39,11 +40,22 @@ class _Fitter:
     adapter: Adapter
     loss: Loss
     least_scale: FloatArray
+    hidden_noise: FloatArray | float  # By row: the most that an atom which is not spread can hide.
+
+    def error_sizes(self, now: Round) -> FloatArray:
+        """The errors from which the scale is found.
+
+        Rows that all lie on one atom have no residual, though their next could be a rare event. So
+        they count as having some of the mean squared residual, and their scale cannot collapse.
+        """
+        xp, typical = namespace(now), now.problem.mean(now.residual**2) ** 0.5
+        hidden = xp.minimum(self.hidden_noise, _HIDDEN_SHARE * typical)
+        return xp.hypot(now.errors(0.5), hidden / now.model.scale)
 
     def normalised(self, now: Round) -> Round:
         """With the scale multiplied by the constant that gives the errors unit size."""
         xp, model = namespace(now), now.model
-        factor = robust_scale(now.errors(0.5), now.problem.weight)
+        factor = robust_scale(self.error_sizes(now), now.problem.weight)
         factor = xp.maximum(factor, self.least_scale / model.scale.max())
         theta = model.log_scale.theta
         theta = theta + xp.log(factor) * (np.arange(len(theta)) == 0)
@@ -53,7 +65,7 @@ class _Fitter:
     def fit_scale(self, now: Round) -> Round:
         """One scoring step for the log scale."""
         xp, problem, weight = namespace(now), now.problem, now.problem.weight
-        step = scale_step(now.errors(0.5), weight, first=now.scale_change == np.inf)
+        step = scale_step(self.error_sizes(now), weight, first=now.scale_change == np.inf)
         step = xp.where(now.leverage < _INTERPOLATED, step, 0)
         regressor, old = (
             now.model.regressor(now.structure, problem, ridge=True),
@@ -123,7 +135,7 @@ class _Fitter:
         return moving | now.new_basis | now.new_dependence
 
     def additive_scale(self, now: Round) -> FloatArray:
-        """The sum of terms that is nearest to the scale, in the caller's loss."""
+        """The sum of terms that is nearest to the scale, in relative error."""
         xp, model = namespace(now), now.model
         problem, typical = now.problem.standardised(model.scale), model.typical_scale(now.problem)
         # The exponential's tangent at the typical scale serves, if the scale varies little.
@@ -133,13 +145,8 @@ class _Fitter:
         error = problem.mean(((1 + xp.log(relative)) / relative - 1) ** 2) ** 0.5
 
         def projected(_: FloatArray) -> FloatArray:
-            weighted = problem._replace(
-                weight=problem.weight * model.loss_weight(problem, self.loss)
-            )
-            regressor, ones = (
-                model.regressor(now.structure, weighted, ridge=False),
-                xp.ones_like(relative),
-            )
+            regressor = model.regressor(now.structure, problem, ridge=False)
+            ones = xp.ones_like(relative)
             width, ratio = xp.abs(1 - 1 / relative).max() + 1, xp.minimum(now.scale_ratio, 0)
             request = regressor.request(
                 ones, 0.5, width, start=typical * intercept, log_ratio=ratio
@@ -182,6 +189,7 @@ def fit_pooled(
     """
     xp, dtype, size = namespace(problem), problem.y.dtype, structure.shape.size
     atoms, rank = _atoms(structure, problem) if loss.kinked else (None, None)
+    lower, upper = (0, 0) if loss.kinked else find_atoms(problem.y, problem.weight).reach(problem.y)
     if atoms is not None and rank is not None:
         problem = problem._replace(y=atoms.spread(problem.y, rank))
     median, eps = QUANTILE.best_constant(problem.y, 0.5, problem.weight), np.finfo(dtype).eps
@@ -222,6 +230,7 @@ def fit_pooled(
         lacked_fit=~flag,
         new_dependence=flag,
     )
-    fitter = _Fitter(Adapter(structure.terms, cluster, adapts), loss, least_scale=spread * eps**0.4)
+    adapter = Adapter(structure.terms, cluster, adapts)
+    fitter = _Fitter(adapter, loss, spread * eps**0.4, hidden_noise=(upper - lower) / 12**0.5)
     end = while_loop(xp, fitter.unfinished, fitter.turn, first)
     return end.structure.terms, fitter.finished(end)

@@ -13,6 +13,9 @@ from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
 from jqr.core.losses import Loss
 from jqr.linalg.design import Design
 
+# The relative error of the additive scale, from what estimation explains to what it cannot.
+_MISFIT = 0.08, 0.16
+
 
 class Predictor(NamedTuple):
     """An additive predictor: its coordinates, their edf, and its `Regressor`'s lambdas."""
@@ -87,8 +90,15 @@ class PooledModel(NamedTuple):
         return xp.exp((problem.weight * xp.log(self.scale)).sum() / problem.weight.sum())
 
     def loss_weight(self, problem: Problem, loss: Loss) -> FloatArray:
-        """The weights that turn the standardised errors' loss back into the residuals'."""
-        return (self.scale / self.typical_scale(problem)) ** loss.power
+        """The departures' weights, for a standardised problem.
+
+        Where the terms can follow the scale, every row counts by its precision. Where they cannot,
+        no fit suits all rows, and these weights turn the loss back into the caller's own.
+        """
+        xp = namespace(self, problem)
+        misfit = problem.mean((problem.design.times(self.additive_scale) - 1) ** 2) ** 0.5
+        share = xp.clip((misfit - _MISFIT[0]) / (_MISFIT[1] - _MISFIT[0]), 0, 1)
+        return (self.scale / self.typical_scale(problem)) ** (share * loss.power)
 
     def scale_at(self, design: Design) -> FloatArray:
         """The scale at other rows. It stays within its range over the rows of the fit."""
