@@ -58,8 +58,9 @@ def _subsample_fit(kernel: Kernel, degree: int, window: Window, target: Target) 
         residual = line.residual(rows)
         curvature = weight / (abs(residual) + _FLOOR * width(line))
         score = curvature * residual + weight * (2 * target.tau - 1)
-        sums = columns(row_sums([score, score * dx, *NormalEquations.terms(curvature, dx)]))
-        return _moved(line, NormalEquations(*sums[2:]).solve(*sums[:2], not degree))
+        terms = [score, score * dx, *NormalEquations.terms(curvature, dx)]
+        total, total_dx, *hessian = columns(row_sums(terms))
+        return _moved(line, NormalEquations(*hessian).solve(total, total_dx, not degree))
 
     flat = LocalLine(target.point, window.middle_row().y, jnp.zeros_like(target.point))
     line = lax.fori_loop(0, _SUBSAMPLE_STEPS, step, flat)
