@@ -1,6 +1,7 @@
 """The `jqr` command."""
 
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from jqr.cli.fit import fit
 from jqr.cli.predict import predict
 from jqr.cli.smooth import smooth
 from jqr.core.checks import FitWarning
+
+_INTERRUPTED = 130  # The exit status that a shell gives for Ctrl-C.
 
 app = App("jqr", help="Quantile and expectile regression.", version=lambda: version("jqr"))
 for command in smooth, fit, predict:
@@ -45,7 +48,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
             _complain("error", error)
             return 2
         except KeyboardInterrupt:
-            return 130
+            return _INTERRUPTED
     return 0
 
 
@@ -55,5 +58,7 @@ def main() -> None:
     # and again at exit, would take a quarter of a short run.
     gc.set_threshold(1_000_000)
     status = run()
+    if status == _INTERRUPTED:  # An ordinary exit would wait for compiled code that still runs.
+        os._exit(status)
     gc.freeze()
     sys.exit(status)

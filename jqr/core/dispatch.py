@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jqr.core.threads import launch, run_jobs
+from jqr.core import programs
+from jqr.core.threads import check_process, run_jobs
 
 # An array of either library, named for what it holds.
 type FloatArray = np.ndarray | jax.Array
@@ -51,6 +52,7 @@ class Precision(NamedTuple):
             arrays = [leaf for leaf in jax.tree.leaves(listed) if is_traced(leaf)]
         if not arrays:
             return Precision(np, np.dtype(np.float64))
+        check_process()
         return Precision(jnp, jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32))
 
     def cast(self, value: object) -> FloatArray:
@@ -74,7 +76,7 @@ def compiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 
     def on_a_thread(jitted: Callable[..., R]) -> Callable[..., R]:
         return lambda *args, **static: run_jobs(
-            functools.partial(launch, jitted, **static), [args]
+            functools.partial(programs.launch, jitted, **static), [args]
         )[0]
 
     return _dispatched(function, on_a_thread)
@@ -88,6 +90,8 @@ def _dispatched[**P, R](
 
     @functools.wraps(function)
     def call(*args: object, **static: object) -> R:
-        return (jitted if namespace(args) is jnp else on_numpy)(*args, **static)
+        if namespace(args) is jnp:
+            return programs.call(jitted, args, tuple(static.items()))
+        return on_numpy(*args, **static)
 
     return cast(Callable[P, R], call)

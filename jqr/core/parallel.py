@@ -3,8 +3,9 @@
 __lazy_modules__ = ["threadpoolctl"]
 
 import functools
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 import jax
@@ -16,10 +17,12 @@ from threadpoolctl import ThreadpoolController
 
 from jqr.core.arrays import concatenated, in_chunks, pick, stacked
 from jqr.core.dispatch import namespace
-from jqr.core.threads import Static, launch, on_cpu, run_jobs, workers
+from jqr.core.programs import Static, call, launch
+from jqr.core.threads import on_cpu, run_jobs, workers
 
 _HOST_BUDGET = 600_000_000  # Bytes: large enough to hide the dispatch, and small for a laptop.
 _GPU_BATCH = 256  # Fits under one `vmap`: enough to fill a card with small ones.
+_BLAS_OWNER = threading.RLock()
 
 
 def memory_budget() -> int:
@@ -50,7 +53,11 @@ def each[R](
     one compilation whatever their number.
     """
     count, at_once = _count(batch), 1 if on_cpu() else at_once
-    together = functools.partial(_together, function, tuple(fixed.items()), mesh, at_once)
+    static = dict(function=function, fixed=tuple(fixed.items()), mesh=mesh, at_once=at_once)
+
+    def together(*arguments: object) -> R:
+        return call(_together, arguments, tuple(static.items()))
+
     if namespace(shared, batch) is jnp:
         return together(shared, batch)
     if mesh is not None or at_once > 1:
@@ -63,9 +70,18 @@ def each[R](
         return stacked(run_jobs(lambda item: launch(function, *shared, item, **fixed), jobs))
 
 
-def blas_threads(count: int) -> AbstractContextManager[object]:
-    """A context in which BLAS has this many threads. Idle ones spin, and starve XLA."""
-    return _lapack().limit(limits=count, user_api="blas")
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """A context in which BLAS has this many threads. Idle ones spin, and starve XLA.
+
+    The number belongs to the whole process, so only one thread at a time may change it. A second
+    would take the first one's limit for the original, and restore that.
+    """
+    with ExitStack() as stack:
+        if _BLAS_OWNER.acquire(blocking=False):
+            stack.callback(_BLAS_OWNER.release)
+            stack.enter_context(_lapack().limit(limits=count, user_api="blas"))
+        yield
 
 
 def _count(batch: object) -> int:
@@ -78,18 +94,19 @@ def _lapack() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnames=("function", "fixed", "mesh", "at_once"))
 def _together[R](
+    shared: tuple[object, ...],
+    batch: object,
+    *,
     function: Callable[..., R],
     fixed: Static,
     mesh: Mesh | None,
     at_once: int,
-    shared: tuple[object, ...],
-    batch: object,
 ) -> R:
     def own(shared: tuple[object, ...], batch: object) -> R:
-        call = functools.partial(function, *shared, **dict(fixed))
-        return jax.lax.map(call, batch, batch_size=at_once if at_once > 1 else None)
+        one = functools.partial(function, *shared, **dict(fixed))
+        return jax.lax.map(one, batch, batch_size=at_once if at_once > 1 else None)
 
     if mesh is None:
         return own(shared, batch)

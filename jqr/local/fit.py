@@ -1,5 +1,7 @@
 """Local quantile and expectile regression."""
 
+import math
+
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
@@ -10,7 +12,7 @@ from jqr.local.kernels import KernelName
 from jqr.local.method import LocalMethod, SolverName
 from jqr.local.result import LocalFit, evaluate
 from jqr.local.sample import read_sample
-from jqr.local.setting import Setting, read_widths
+from jqr.local.setting import Setting, check_fit_count, read_widths
 
 
 def local_quantile(
@@ -123,6 +125,8 @@ def fit_local(
     points = None if at is None else sample.read_points("at", at)
     widths = read_widths(sample, method, smoothing)
     if bandwidth is None:
+        batch = checks.common_shape(tau=tau, **({} if widths is None else {"smoothing": widths}))
+        check_fit_count(math.prod(batch), sample.x.size if points is None else points.size)
         setting = choose_setting(sample, tau, widths, method, choose_width=smoothing is None)
     else:
         setting = Setting(

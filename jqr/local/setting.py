@@ -18,6 +18,17 @@ FIT_BYTES = 150  # The memory that one fit takes while a sweep is collected.
 MAX_FITS = 100_000_000  # At 15 GB, more fits than this in one call are surely a mistake.
 
 
+def check_fit_count(curves: int, points: int) -> None:
+    """Refuse a sweep of no curves, or of more fits than memory would hold."""
+    if not curves:
+        raise ValueError("tau, bandwidth and smoothing must each hold at least one value.")
+    if curves * points > MAX_FITS:
+        raise ValueError(
+            f"This asks for {curves * points:,} fits, and one call makes up to {MAX_FITS:,}. "
+            "Use fewer levels, bandwidths or evaluation points (`at`) at a time."
+        )
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Setting:
@@ -63,13 +74,7 @@ class Setting:
     def sweep(self, at: FloatArray | None = None, leave_out: bool = False) -> PointFits:
         """The fits at the standard points `at`, or at the rows, shaped as batch + points."""
         shape = self.batch + (self.sample.x.shape if at is None else at.shape)
-        if math.prod(shape) > MAX_FITS:
-            raise ValueError(
-                f"This asks for {math.prod(shape):,} fits, and one call makes up to {MAX_FITS:,}. "
-                "Use fewer levels, bandwidths or evaluation points (`at`) at a time."
-            )
-        if not math.prod(self.batch):
-            raise ValueError("tau, bandwidth and smoothing must each hold at least one value.")
+        check_fit_count(math.prod(self.batch), math.prod(shape[len(self.batch) :]))
         points, real = None, slice(None)
         if at is not None:  # A sweep needs a point, so an empty `at` gets a missing one.
             spare, real = (0, int(not at.size)), slice(at.size)

@@ -1,7 +1,7 @@
 """A P-spline basis along one covariate, and the ways in which it can adapt to the data."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from types import ModuleType
 from typing import NamedTuple, Self
 
@@ -56,7 +56,7 @@ class PenaltyFactors(NamedTuple):
     hats: FloatArray
 
 
-@cache
+@lru_cache(32)
 def _penalty_factors(size: int, order: int, cyclic: bool, capacity: int) -> PenaltyFactors:
     values, vectors = (cyclic_spectrum if cyclic else difference_spectrum)(size, order)
     # The unpenalised curves have a root mean square of 1, whatever the size.

@@ -5,7 +5,7 @@ rotation. Libraries differ in both, and the choice would reach Gibbs draws and c
 folds, so it is fixed here.
 """
 
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ def _with_fixed_signs(vectors: np.ndarray) -> np.ndarray:
     return vectors * np.sign(vectors[leading, np.arange(vectors.shape[1])])
 
 
-@cache
+@lru_cache(32)
 def difference_spectrum(size: int, order: int) -> Spectrum:
     """Of D'D, where D takes differences of this order between `size` coefficients.
 
@@ -46,7 +46,7 @@ def difference_spectrum(size: int, order: int) -> Spectrum:
     return Spectrum(values, np.hstack([polynomials, _with_fixed_signs(vectors[::-1].T)]))
 
 
-@cache
+@lru_cache(32)
 def cyclic_spectrum(size: int, order: int) -> Spectrum:
     """Of D'D, where the differences wrap around.
 

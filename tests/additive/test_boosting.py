@@ -8,6 +8,7 @@ from scipy import linalg, optimize
 
 import jqr
 from jqr import terms
+from jqr.additive.boosting import driver
 from jqr.additive.ranks import row_ranks
 from jqr.additive.task import read_task
 from jqr.core.losses import QUANTILE
@@ -175,3 +176,21 @@ def test_cross_validation_does_not_depend_on_the_eigenvectors_of_a_penalty(scale
     assert first.details.steps == second.details.steps > 10
     np.testing.assert_allclose(first.details.held_out, second.details.held_out, rtol=10 * tolerance)
     np.testing.assert_allclose(first.fitted, second.fitted, atol=tolerance)
+
+
+@pytest.mark.slow
+def test_stages_of_any_length_give_the_same_fit(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.random(200)
+    y = np.sin(25 * x) + rng.normal(0, 0.1, 200)
+
+    def record():
+        terms, method = [jqr.terms.pspline(x, k=24)], jqr.Boosting(scaled=False)
+        return jqr.additive_expectile(terms, y, [0.5, 0.9], method=method).solution.details
+
+    whole = record()
+    assert (whole.df > 4).all()  # So the search began again, in the middle of a stage.
+    np.testing.assert_array_equal(np.nanargmin(whole.held_out, 1), whole.steps)
+    monkeypatch.setattr(driver, "_STAGE_NUMBERS", 5_000_000)
+    for staged, expected in zip(record(), whole, strict=True):
+        np.testing.assert_array_equal(staged, expected)

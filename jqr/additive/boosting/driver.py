@@ -1,20 +1,22 @@
 """Boosting each fit of a task: to a given number of steps, by cross-validation, or resampled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jqr.additive.boosting import iteration, learners
 from jqr.additive.boosting.descent import Booster
-from jqr.additive.boosting.iteration import BoostingSettings, ResampledFit
+from jqr.additive.boosting.iteration import BoostingSettings, ResampledFit, Stage
 from jqr.additive.boosting.learners import LearnerLayout
 from jqr.additive.engine import Solution
 from jqr.additive.pooled.model import PooledModel
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core import checks
-from jqr.core.arrays import matmul, stacked
+from jqr.core.arrays import concatenated, matmul, pick, stacked
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced, namespace
 from jqr.core.losses import QUANTILE, Loss
 from jqr.core.parallel import each
@@ -23,7 +25,12 @@ from jqr.core.parallel import each
 # than this many scales counts as that far, unless a level is further out than half of that.
 _FAR_ERROR = 30
 _FAR_RESIDUAL = 5  # In ranges between the outer deciles of y: 13 standard deviations, if normal.
-MAX_STEPS = 100_000  # Compiled loops keep a history of this length.
+MAX_STEPS = 100_000  # Traced loops keep a history of this length.
+# A step takes about a nanosecond for each number in the booster, and a fixed time that is worth
+# the second figure. A stage then lasts a few tenths of a second, after which Ctrl-C has stopped it.
+_STAGE_NUMBERS, _STEP_OVERHEAD = 400_000_000, 10_000
+_STAGE_STEPS = 8192  # The most in one stage, so that stages share one compilation.
+_NO_LIMIT = 2**30  # Steps in the one stage of a traced loop.
 # The default df is mboost's. With separate linear parts it is that of a line, to match them.
 _DEFAULT_DF, _DEFAULT_SPLIT_DF = 4, 2
 
@@ -110,33 +117,44 @@ class BoostingDriver:
         settings = BoostingSettings(
             self.task.tau, df, xp.broadcast_to(steps, df.shape).astype("i4")
         )
-        capacity = MAX_STEPS if xp is np else max(longest, 1)  # NumPy fits share one compilation.
-        fits = each(iteration.fit, (booster,), settings, capacity=capacity)
+        first = each(iteration.start_fit, (booster,), settings.tau)
+        capacity = max(longest, 1) if is_traced(booster, settings, first) else _STAGE_STEPS
+        fits, (risk, learner) = _in_stages(
+            iteration.continue_fit, (booster,), settings, first, capacity=capacity
+        )
         # A learner's degrees of freedom are all put on its first coordinate.
         batches = booster.layout.dense_batches + booster.layout.diagonal_batches
         firsts = np.concatenate([coordinates[:, 0] for coordinates in batches])
-        is_first = firsts[:, None] == np.arange(fits.theta.shape[1])[None]
-        risk, learner = fits.risk[:, : longest + 1], fits.learner[:, :longest]
-        return Solution.of(self.task, fits.theta)._replace(
+        is_first = firsts[:, None] == np.arange(fits.state.theta.shape[1])[None]
+        risk = xp.concatenate([first.state.risk[:, None], risk[:, :longest]], 1)
+        learner = learner[:, :longest]
+        return Solution.of(self.task, fits.state.theta)._replace(
             edf=matmul(fits.edf, is_first.astype(df.dtype)),
             details=BoostingRecord(df, settings.steps, risk, learner, fits.lambdas, None),
         )
 
     def cross_validated(self, fold: IntArray, folds: int) -> Solution:
         """Each fit at the step of least held-out risk. `fold` is below `folds` in every row."""
-        booster = self.booster()
-        chosen = each(
-            iteration.cross_validate,
-            (booster, fold, self.initial_df()[0]),
-            self.task.tau,
+        booster, df = self.booster(), self.initial_df()
+        shared, tau = (booster, fold), self.task.tau
+        first = each(iteration.start_cross_validation, shared, (tau, df), folds=folds)
+        xp, traced = self.task.precision.xp, is_traced(shared, tau, first)
+        search, (risks,) = _in_stages(
+            iteration.continue_cross_validation,
+            shared,
+            tau,
+            first,
+            copies=folds,
+            capacity=2 * MAX_STEPS if traced else _STAGE_STEPS,  # Earlier tries are far shorter.
             max_steps=MAX_STEPS,
-            folds=folds,
             double_df=self.df is None,
         )
+        chosen = search.best
         solution = self._fit(booster, chosen.df, chosen.steps)
-        held_out = self.task.precision.xp.where(chosen.risk < np.inf, chosen.risk, np.nan)
-        if not is_traced(held_out):
-            held_out = held_out[:, : np.isfinite(held_out).sum(1).max()]
+        step = xp.arange(MAX_STEPS if traced else int(chosen.done.max()), dtype=xp.int32)[None]
+        place = xp.minimum(chosen.start[:, None] + step, risks.shape[1] - 1)
+        risks = xp.where(step < chosen.done[:, None], xp.take_along_axis(risks, place, 1), np.nan)
+        held_out = xp.concatenate([first.best.risk[:, None], risks], 1)
         record = solution.details._replace(held_out=held_out)
         return solution._replace(converged=solution.converged & chosen.turned, details=record)
 
@@ -153,8 +171,30 @@ class BoostingDriver:
         found = []
         for tau, own_df, own_steps in zip(task.tau, df, steps, strict=True):
             shared = booster, np.int32(most_terms), BoostingSettings(tau, own_df, own_steps)
-            found.append(each(iteration.resample, shared, weights))
+            first = each(iteration.start_resample, shared, weights)
+            end, _ = _in_stages(iteration.continue_resample, shared, weights, first)
+            found.append(ResampledFit(end.state.theta, end.selected))
         return stacked(found)
+
+
+def _in_stages(
+    advance: Callable[..., Stage],
+    shared: tuple[object, ...],
+    batch: object,
+    state: object,
+    copies: int = 1,
+    **fixed: Any,
+) -> tuple[Any, tuple[FloatArray, ...]]:
+    """The last states and whole histories of a batch of loops, each on `copies` of the data."""
+    numbers = copies * (_STEP_OVERHEAD + sum(map(np.size, jax.tree.leaves(shared))))
+    traced, histories = is_traced(shared, batch, state), []
+    allowed = _NO_LIMIT if traced else min(1 + _STAGE_NUMBERS // numbers, _STAGE_STEPS)
+    while True:
+        stage = each(advance, (*shared, np.int32(allowed)), (batch, state), **fixed)
+        state = stage.state
+        histories.append(pick(stage.history, np.s_[:, :allowed]))
+        if traced or not stage.unfinished.any():
+            return state, concatenated(histories, 1)
 
 
 def _winsorised(problem: Problem, model: PooledModel, tau: FloatArray) -> Problem:

@@ -1,7 +1,12 @@
-"""Boosting as compiled loops: a fit, its cross-validation, and a fit with other weights."""
+"""Boosting as compiled loops: a fit, its cross-validation, and a fit with other weights.
+
+A compiled loop cannot be interrupted, so each is run in stages. A `start_` function gives its
+first state. Its `continue_` function takes up to `allowed` more steps, which fit the
+`capacity` of its history, and gives a `Stage`.
+"""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,76 +35,95 @@ class BoostingSettings(NamedTuple):
     steps: IntArray
 
 
+class Stage(NamedTuple):
+    """A loop's state, whether it has more steps to take, and vectors over this stage's steps."""
+
+    state: Any
+    unfinished: Array
+    history: tuple[Array, ...] = ()
+
+
 class BoostedFit(NamedTuple):
-    """One fit.
+    """One fit, after the steps that are `done`.
 
     Attributes:
-        theta: (coordinates,).
-        risk: (capacity + 1,). At the start and after each step, and then NaN.
-        learner: (capacity,). The choice of each step, and then -1.
-        lambdas: (learners,).
-        edf: (learners,). The degrees of freedom that each would have used, were it alone.
+        state: Its coordinates and risk.
+        done: The number of steps.
+        counts: How many of them each learner made.
+        lambdas: Each learner's.
+        edf: Each learner's trace of I - (I - rate S)^k, where S is its hat matrix and k its count.
     """
 
-    theta: Array
-    risk: Array
-    learner: Array
+    state: BoostingState
+    done: Array
+    counts: Array
     lambdas: Array
     edf: Array
 
 
-class _History(NamedTuple):
-    state: BoostingState
-    risk: Array
-    learner: Array
+@jax.jit
+def start_fit(booster: Booster, tau: Array) -> BoostedFit:
+    """The fit before its first step."""
+    first = descent.init(booster, tau, jnp.asarray(booster.problem.weight))
+    zeros = jnp.zeros(len(booster.layout.term), tau.dtype)
+    return BoostedFit(first, jnp.int32(0), zeros, zeros, zeros)
 
 
 @partial(jax.jit, static_argnames=("capacity",))
-def fit(booster: Booster, settings: BoostingSettings, *, capacity: int) -> BoostedFit:
-    """Boost for `settings.steps` steps, which are at most `capacity`."""
+def continue_fit(
+    booster: Booster,
+    allowed: Array,
+    progress: tuple[BoostingSettings, BoostedFit],
+    *,
+    capacity: int,
+) -> Stage:
+    """Boost toward `settings.steps`. The history is the risk, or NaN; and the learner, or -1."""
+    settings, begun = progress
     tau, df, steps = map(jnp.asarray, settings)
     booster, weight = booster.with_df(df), jnp.asarray(booster.problem.weight)
 
-    def advance(done: Array, history: _History) -> _History:
-        state = descent.step(booster, tau, weight, history.state)
-        risk = history.risk.at[done + 1].set(state.risk)
-        return _History(state, risk, history.learner.at[done].set(state.learner))
+    def advance(at: Array, last: tuple[BoostingState, Array, Array]) -> tuple[Any, ...]:
+        state = descent.step(booster, tau, weight, last[0])
+        return state, last[1].at[at].set(state.risk), last[2].at[at].set(state.learner)
 
-    first = descent.init(booster, tau, weight)
-    risk = jnp.full(capacity + 1, jnp.nan, tau.dtype).at[0].set(first.risk)
-    end = lax.fori_loop(0, steps, advance, _History(first, risk, jnp.full(capacity, -1, jnp.int32)))
-    lambdas = jnp.asarray(booster.lambdas)
-    counts = jnp.zeros_like(lambdas).at[end.learner].add((end.learner >= 0).astype(tau.dtype))
+    taken = jnp.minimum(steps - begun.done, allowed)
+    empty = jnp.full(capacity, jnp.nan, tau.dtype), jnp.full(capacity, -1, jnp.int32)
+    state, risk, learner = lax.fori_loop(0, taken, advance, (begun.state, *empty))
+    counts = begun.counts.at[learner].add((learner >= 0).astype(tau.dtype))
     edf = [
         (1 - (1 - booster.rate * batch.hat_eigenvalues) ** count[:, None]).sum(1)
         for batch, count in zip(booster.learners.batches, booster.by_batch(counts), strict=True)
     ]
-    return BoostedFit(end.state.theta, end.risk, end.learner, lambdas, jnp.concatenate(edf))
+    lambdas = jnp.asarray(booster.lambdas)
+    end = BoostedFit(state, begun.done + taken, counts, lambdas, jnp.concatenate(edf))
+    return Stage(end, end.done < steps, (risk, learner))
 
 
 class EarlyStopping(NamedTuple):
-    """What cross-validation chose."""
+    """One try of cross-validation, with one df."""
 
     df: Array
-    steps: Array
-    risk: Array  # The held-out risk at the start and after each step, and then infinity.
-    turned: Array  # Whether that risk stopped falling.
+    start: Array  # The number of steps in the tries before it.
+    done: Array
+    steps: Array  # Where the held-out risk was least.
+    risk: Array  # That risk.
+    turned: Array  # Whether it stopped falling.
 
 
 class _FoldsState(NamedTuple):
     folds: BoostingState
-    risk: Array
-    done: Array
+    found: EarlyStopping
     best_step: Array  # The last step at which the risk fell by more than it would on a plateau.
     best_risk: Array
 
     def falling(self) -> Array:
-        return self.done < self.best_step + self.best_step // 3 + _PATIENCE
+        return self.found.done < self.best_step + self.best_step // 3 + _PATIENCE
 
 
 class _DfSearch(NamedTuple):
     best: EarlyStopping
-    next_df: Array
+    first: _FoldsState  # Where each try starts.
+    now: _FoldsState
     unfinished: Array
 
 
@@ -112,57 +136,90 @@ def _step_folds(
     return lax.map(lambda fold: apply(*fold), folds) if on_cpu() else jax.vmap(apply)(*folds)
 
 
-@partial(jax.jit, static_argnames=("max_steps", "folds", "double_df"))
-def cross_validate(
+def _training_weights(booster: Booster, fold: Array, folds: int) -> Array:
+    is_held_out = fold[None] == jnp.arange(folds, dtype=fold.dtype)[:, None]
+    return jnp.where(is_held_out, 0, jnp.asarray(booster.problem.weight)[None])
+
+
+def _held_out_risk(booster: Booster, fold: Array, tau: Array, states: BoostingState) -> Array:
+    residual = states.residual[fold, jnp.arange(len(fold))]
+    weight = booster.weighted(jnp.asarray(booster.problem.weight))
+    return weighted_mean(weight, booster.loss.value(residual, tau))
+
+
+@partial(jax.jit, static_argnames=("folds",))
+def start_cross_validation(
+    booster: Booster, fold: Array, tau_and_df: tuple[Array, Array], *, folds: int
+) -> _DfSearch:
+    """The start of a search for the steps and the df. `fold` labels the rows."""
+    (tau, df), zero = tau_and_df, jnp.int32(0)
+    states = jax.vmap(partial(descent.init, booster, tau))(_training_weights(booster, fold, folds))
+    risk = _held_out_risk(booster, fold, tau, states)
+    best = EarlyStopping(df, zero, zero, zero, risk, jnp.array(False))
+    first = _FoldsState(states, best, zero, risk)
+    return _DfSearch(best, first, first, jnp.array(True))
+
+
+@partial(jax.jit, static_argnames=("capacity", "max_steps", "double_df"))
+def continue_cross_validation(
     booster: Booster,
     fold: Array,
-    df: Array,
-    tau: Array,
+    allowed: Array,
+    progress: tuple[Array, _DfSearch],
     *,
+    capacity: int,
     max_steps: int,
-    folds: int,
     double_df: bool,
-) -> EarlyStopping:
-    """Boost the folds in step until their held-out risk has turned. `fold` labels the rows.
+) -> Stage:
+    """Boost the folds in step until their held-out risk, which is the history, has turned.
 
     With `double_df`, a risk that is slow to turn starts the search again with twice the `df`.
     """
-    weight, zero = jnp.asarray(booster.problem.weight), jnp.int32(0)
-    is_held_out = fold[None] == jnp.arange(folds, dtype=fold.dtype)[:, None]
-    training = jnp.where(is_held_out, 0, weight[None])
+    tau, begun = progress
+    first = begun.first
+    training = _training_weights(booster, fold, len(first.folds.risk))
 
-    def held_out_risk(states: BoostingState) -> Array:
-        residual = states.residual[fold, jnp.arange(len(fold))]
-        return weighted_mean(booster.weighted(weight), booster.loss.value(residual, tau))
+    def taken(now: _FoldsState) -> Array:
+        return now.found.start + now.found.done - begun.now.found.start - begun.now.found.done
 
-    states = jax.vmap(partial(descent.init, booster, tau))(training)
-    first_risk = held_out_risk(states)
-    risks = jnp.full(max_steps + 1, jnp.inf, tau.dtype).at[0].set(first_risk)
-    first = _FoldsState(states, risks, zero, zero, first_risk)
+    def advance(tuned: Booster, carry: tuple[_FoldsState, Array]) -> tuple[_FoldsState, Array]:
+        last, history = carry
+        states, done = _step_folds(tuned, tau, training, last.folds), last.found.done + 1
+        risk = _held_out_risk(booster, fold, tau, states)
+        steps = jnp.where(risk < last.found.risk, done, last.found.steps)
+        found = last.found._replace(done=done, steps=steps, risk=jnp.minimum(risk, last.found.risk))
+        fall = _LEAST_FALL * last.best_risk + _LEAST_FALL_OF_FIRST * first.best_risk
+        best = choose(risk < last.best_risk - fall, (done, risk), (last.best_step, last.best_risk))
+        return _FoldsState(states, found, *best), history.at[taken(last)].set(risk)
 
-    def advance(tuned: Booster, last: _FoldsState) -> _FoldsState:
-        states, done = _step_folds(tuned, tau, training, last.folds), last.done + 1
-        risk = held_out_risk(states)
-        needed = last.best_risk - _LEAST_FALL * last.best_risk - _LEAST_FALL_OF_FIRST * first_risk
-        best_step, best_risk = choose(risk < needed, (done, risk), (last.best_step, last.best_risk))
-        return _FoldsState(states, last.risk.at[done].set(risk), done, best_step, best_risk)
-
-    def try_df(search: _DfSearch) -> _DfSearch:
-        best, df = search.best, search.next_df
+    def try_df(carry: tuple[_DfSearch, Array]) -> tuple[_DfSearch, Array]:
+        search, history = carry
+        df = search.now.found.df
         may_double = double_df & (df < _MOST_DOUBLED_DF)
         limit = jnp.where(may_double, min(_STEPS_BEFORE_DOUBLING, max_steps), max_steps)
-        end = lax.while_loop(
-            lambda state: state.falling() & (state.done < limit),
-            partial(advance, booster.with_df(df)),
-            first,
-        )
-        found = EarlyStopping(df, end.risk.argmin().astype(jnp.int32), end.risk, ~end.falling())
-        better = found.risk.min() <= best.risk.min()
-        best = choose(better, found, best._replace(turned=jnp.array(True)))
-        return _DfSearch(best, 2 * df, better & ~found.turned & (limit < max_steps))
 
-    start = _DfSearch(EarlyStopping(df, zero, risks, jnp.array(False)), df, jnp.array(True))
-    return lax.while_loop(lambda search: search.unfinished, try_df, start).best
+        def unfinished(now: _FoldsState) -> Array:
+            return now.falling() & (now.found.done < limit)
+
+        end, history = lax.while_loop(
+            lambda carry: unfinished(carry[0]) & (taken(carry[0]) < allowed),
+            partial(advance, booster.with_df(df)),
+            (search.now, history),
+        )
+        found = end.found._replace(turned=~end.falling())
+        better = found.risk <= search.best.risk
+        best = choose(better, found, search.best._replace(turned=jnp.array(True)))
+        doubled = first.found._replace(df=2 * df, start=found.start + found.done)
+        again = better & ~found.turned & (limit < max_steps)
+        tried = _DfSearch(best, first, first._replace(found=doubled), again)
+        return choose(unfinished(end), search._replace(now=end), tried), history
+
+    end, history = lax.while_loop(
+        lambda carry: carry[0].unfinished & (taken(carry[0].now) < allowed),
+        try_df,
+        (begun, jnp.full(capacity, jnp.nan, tau.dtype)),
+    )
+    return Stage(end, end.unfinished, (history,))
 
 
 class ResampledFit(NamedTuple):
@@ -178,10 +235,24 @@ class _ResampleState(NamedTuple):
 
 
 @jax.jit
-def resample(
+def start_resample(
     booster: Booster, most_terms: Array, settings: BoostingSettings, weight: Array
-) -> ResampledFit:
-    """Boost with other weights, stopping early once `most_terms` different terms are in."""
+) -> _ResampleState:
+    """The start of a fit with other weights."""
+    first, zero = descent.init(booster, jnp.asarray(settings.tau), weight), jnp.int32(0)
+    return _ResampleState(first, jnp.zeros(len(booster.layout.term), bool), zero, zero)
+
+
+@jax.jit
+def continue_resample(
+    booster: Booster,
+    most_terms: Array,
+    settings: BoostingSettings,
+    allowed: Array,
+    progress: tuple[Array, _ResampleState],
+) -> Stage:
+    """Boost toward `settings.steps`, stopping early once `most_terms` different terms are in."""
+    weight, begun = progress
     tau, df, steps = map(jnp.asarray, settings)
     booster, term = booster.with_df(df), jnp.asarray(booster.layout.term)
 
@@ -194,7 +265,7 @@ def resample(
     def unfinished(last: _ResampleState) -> Array:
         return (last.done < steps) & (last.terms < most_terms)
 
-    zero = jnp.int32(0)
-    start = _ResampleState(descent.init(booster, tau, weight), term < 0, zero, zero)
-    end = lax.while_loop(unfinished, advance, start)
-    return ResampledFit(end.state.theta, end.selected)
+    end = lax.while_loop(
+        lambda last: unfinished(last) & (last.done < begun.done + allowed), advance, begun
+    )
+    return Stage(end, unfinished(end))

@@ -99,12 +99,7 @@ class Gibbs(Engine):
     @override
     def solve(self, task: Task) -> Solution:
         task = without_derivatives(task, "Gibbs sampling")
-        kept = len(task.tau) * self.chains * self.draws * task.structure.shape.size
-        if kept > MAX_DRAWN:
-            raise ValueError(
-                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for "
-                "fewer draws, chains or levels."
-            )
+        self._check_size(task)  # Its bases may have grown since `prepare`.
         if is_traced(self.seed):
             task = jax.tree.map(jnp.asarray, task)
         xp = task.precision.xp
@@ -124,7 +119,16 @@ class Gibbs(Engine):
     @override
     def prepare(self, task: Task) -> Task:
         _check(task)
+        self._check_size(task)
         return task.with_pooled(adapts=True) if self.posterior == "calibrated" else task
+
+    def _check_size(self, task: Task) -> None:
+        kept = len(task.tau) * self.chains * self.draws * task.structure.shape.size
+        if kept > MAX_DRAWN:
+            raise ValueError(
+                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for "
+                "fewer draws, chains or levels."
+            )
 
     def _posteriors(self, task: Task) -> tuple[Posterior, FloatArray]:
         _check(task)

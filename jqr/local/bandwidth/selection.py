@@ -24,7 +24,7 @@ from jqr.local.bandwidth.grid import default_grid
 from jqr.local.kernels import KernelName
 from jqr.local.method import LocalMethod, SolverName
 from jqr.local.sample import Sample, read_sample, rows_for_pilot
-from jqr.local.setting import Setting, read_widths
+from jqr.local.setting import Setting, check_fit_count, read_widths
 from jqr.plots.local import draw_scores
 
 if TYPE_CHECKING:
@@ -154,6 +154,7 @@ def select_for_method(
     tau = checks.levels(tau)
     check_criterion(criterion, method)
     sample = constant(read_sample(x, y, weights, (tau, bandwidths, smoothing, within)))
+    check_fit_count(min(tau.size, 1), sample.x.size)  # The curves are scored a few at a time.
     xp, levels = sample.precision.xp, constant(sample.precision.cast(tau))
     widths, limits = constant(read_widths(sample, method, smoothing)), _read_within(sample, within)
     if widths is not None:
@@ -228,6 +229,7 @@ def bandwidth_score(
     check_criterion(criterion, method)
     sample = read_sample(x, y, weights, (tau, bandwidth, smoothing, within))
     bandwidth = sample.read_bandwidths("bandwidth", bandwidth)
+    check_fit_count(min(tau.size, bandwidth.size, 1), sample.x.size)
     widths = read_widths(sample, method, smoothing)
     setting = Setting(sample, sample.precision.cast(tau), bandwidth, widths, method)
     return _score(setting, criterion, _read_within(sample, within), traces=False).scores[()]
