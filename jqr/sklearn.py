@@ -14,6 +14,7 @@ from jqr.additive.engine import Engine
 from jqr.additive.fit import fit_terms
 from jqr.additive.penalized.engine import Penalized
 from jqr.additive.result import AdditiveFit
+from jqr.core.alignment import aligned, index_of
 from jqr.core.dispatch import FloatArray, compiled
 from jqr.core.losses import Loss, loss_named
 from jqr.formula.fit import fit as fit_formula
@@ -27,6 +28,12 @@ from jqr.terms.mrf import Neighbours
 _FEW_VALUES = 10  # A column with fewer distinct values shows no curve, and enters as a line.
 # A kernel's weight vanishes at one bandwidth, so a row must be nearer than that to support a fit.
 _WITHIN_WINDOW = 0.99
+
+
+def _by_index(sample_weight: ArrayLike | None, X: object, y: object) -> ArrayLike | None:
+    """A Series is matched to the index of X or y. If they have none, scikit-learn goes by order."""
+    rows = index_of(X, y, sample_weight)
+    return aligned("sample_weight", sample_weight, rows)
 
 
 def _read_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
@@ -61,7 +68,7 @@ class _Regressor(RegressorMixin, BaseEstimator):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         loss_named(self.loss)
         columns, response = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
-        return columns, response, _read_weights(sample_weight, len(columns))
+        return columns, response, _read_weights(_by_index(sample_weight, X, y), len(columns))
 
     def score(
         self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None = None
@@ -70,6 +77,7 @@ class _Regressor(RegressorMixin, BaseEstimator):
 
         It is averaged over the levels. For a quantile it is the R1 of Koenker and Machado (1999).
         """
+        sample_weight = _by_index(sample_weight, X, y)
         y, tau, loss = np.ravel(y).astype(float), np.ravel(self.tau), loss_named(self.loss)
         weight = _read_weights(sample_weight, len(y))
         fits = self.predict(X).reshape(len(y), -1), _best_constants(y, tau, weight, loss=loss)
@@ -217,7 +225,7 @@ class AdditiveRegressor(_Regressor):
             loss=self.loss,
             method=method,
             neighbours=self.neighbours,
-            weights=sample_weight,
+            weights=_by_index(sample_weight, X, y),
         )
 
     def predict(self, X: ArrayLike | Table) -> np.ndarray:

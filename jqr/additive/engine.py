@@ -165,8 +165,8 @@ class Engine(ABC):
         """The `lambdas` and `smoothing` of the fit, by those names, if the engine carries them."""
         return {}
 
-    def with_columns(self, labels: Callable[[str], ArrayLike]) -> Self:
-        """The engine with each option that names a column of labels replaced by `labels(name)`."""
+    def with_columns(self, labels: Callable[[ArrayLike], ArrayLike]) -> Self:
+        """The engine with `labels(option)` for each option that names or holds a column of them."""
         return self
 
     def to_document(self, task: Task, solution: Solution) -> Document:

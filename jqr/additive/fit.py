@@ -12,6 +12,7 @@ from jqr.additive.problem import check_aliasing
 from jqr.additive.result import AdditiveFit
 from jqr.additive.task import Terms, read_task
 from jqr.core import checks
+from jqr.core.alignment import aligned, index_of
 from jqr.core.dispatch import FloatArray, is_traced
 from jqr.core.losses import EXPECTILE, QUANTILE, Loss, loss_named
 from jqr.core.parallel import blas_threads, each
@@ -114,7 +115,7 @@ def fit_terms(
     cluster: ArrayLike | None = None,
 ) -> AdditiveFit:
     """`additive_quantile` for any loss."""
-    engine = read_engine(method)
+    engine = read_engine(method).with_columns(lambda own: aligned("groups", own, index_of(y)))
     lambdas = _given_once("lambdas", lambdas, engine)
     smoothing = _given_once("smoothing", smoothing, engine)
     task = read_task(loss, terms, y, tau, _plain(lambdas), smoothing, weights, cluster)

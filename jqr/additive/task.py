@@ -13,6 +13,7 @@ from jqr.additive.pooled.fitting import fit_pooled
 from jqr.additive.pooled.model import DepartureChoices, PooledModel
 from jqr.additive.problem import Problem
 from jqr.core import checks, text
+from jqr.core.alignment import aligned, index_of
 from jqr.core.arguments import read_response, read_smoothing
 from jqr.core.arrays import constant
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_traced, namespace
@@ -178,8 +179,9 @@ class Task:
         task = self.with_margins([term.margins for term in terms]) if adapts else self
         return replace(task, pooled=model)
 
-    def cluster_codes(self, cluster: ArrayLike, name: str) -> IntArray:
-        """The rows' clusters numbered from 0, and padded as the rows are."""
+    def cluster_codes(self, cluster: ArrayLike, name: str, index: object = None) -> IntArray:
+        """The rows' clusters numbered from 0, and padded. A Series is matched to the `index`."""
+        cluster = aligned(name, cluster, index)
         traced = isinstance(cluster, jax.Array) and is_traced(cluster)
         codes = jax.numpy.asarray(cluster) if traced else Labels.read(name, cluster).codes
         weight = self.problem.weight
@@ -243,6 +245,7 @@ def read_task(
     """Check and standardise the arguments of `additive_quantile`, and assemble the model."""
     terms, tau = _read_terms(terms), checks.levels(tau)
     precision = Precision.of([y, *jax.tree.leaves(terms)], [weights, tau, lambdas, smoothing])
+    index = index_of(y)
     names = text.unique_names(term.name for term in terms)
     missing = {name: term.missing() for name, term in zip(names, terms, strict=True)}
     y, y_scale, weight, used = read_response(y, weights, missing, precision)
@@ -269,7 +272,7 @@ def read_task(
         batch=(),
     )
     if cluster is not None:
-        task = replace(task, cluster=task.cluster_codes(cluster, "cluster"))
+        task = replace(task, cluster=task.cluster_codes(cluster, "cluster", index))
     return task.with_batch(tau, lambdas, smoothing)
 
 

@@ -4,6 +4,7 @@ __lazy_modules__ = ["jqr.plots.additive", "matplotlib.figure"]
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Protocol
 
@@ -15,6 +16,8 @@ from numpy.typing import ArrayLike
 from jqr.core.losses import Loss
 from jqr.io.atomic import replacing
 from jqr.io.reading import STREAM
+from jqr.io.sheet import ReadOptions
+from jqr.io.writing import check_table_name
 from jqr.plots.additive import EffectPanel, plot_effects
 
 Numbers = Annotated[tuple[float, ...], Parameter(consume_multiple=True, negative=())]
@@ -22,18 +25,33 @@ Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())
 Stream = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 Output = Annotated[Path | None, Parameter(allow_leading_hyphen=True)]
 LossName = Literal["quantile", "expectile"]
-Decimal = Literal[".", ","] | None
 
 
-def check_paths(inputs: list[Path], plot: Path | None, *others: Path | None) -> None:
+@Parameter(name="*", group="Reading")
+@dataclass(frozen=True, kw_only=True)
+class _Reading(ReadOptions):
+    __doc__ = ReadOptions.__doc__
+
+    missing: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, negative=())] = ()
+    names: Names = ()
+
+
+Reading = _Reading | None
+
+
+def check_paths(
+    inputs: list[Path], plot: Path | None, save: Path | None, *tables: Path | None
+) -> None:
     """Find out before the work, and not after it, that a result could not be kept."""
-    paths = [path for path in (plot, *others) if path not in (None, STREAM) and path]
+    paths = [path for path in (plot, save, *tables) if path not in (None, STREAM) and path]
     resolved = {path.resolve() for path in paths}
     if len(resolved) < len(paths) or resolved & {path.resolve() for path in inputs}:
         raise ValueError("The inputs and the files to write must all be different files.")
     for path in paths:
         if not path.parent.is_dir() or (path.exists() and not path.is_file()):
             raise ValueError(f"{path} cannot be written. Name a file in a folder that exists.")
+    for table in filter(None, tables):
+        check_table_name(table)
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"--plot must end in .png, .pdf or .svg, unlike {plot}.")
 

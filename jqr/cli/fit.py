@@ -1,5 +1,7 @@
 """`jqr fit`: an additive model from a file."""
 
+__lazy_modules__ = ["jqr.plots.additive"]
+
 from pathlib import Path
 from typing import Literal
 
@@ -8,15 +10,17 @@ import numpy as np
 from jqr.additive.engine import Engine
 from jqr.additive.engines import ENGINES
 from jqr.cli import common
-from jqr.cli.common import Decimal, LossName, Names, Numbers, Output, Stream
+from jqr.cli.common import LossName, Names, Numbers, Output, Reading, Stream
 from jqr.core import checks, text
+from jqr.core.labels import folded
 from jqr.formula.columns import term_call
 from jqr.formula.effects import effects_table
 from jqr.formula.fit import fit as fit_formula
 from jqr.formula.parsing import Formula, parse
 from jqr.io.reading import read_sheet
-from jqr.io.sheet import folded
+from jqr.io.sheet import ReadOptions
 from jqr.io.writing import write_table
+from jqr.plots.additive import check_panel_count
 
 
 def fit(
@@ -47,8 +51,7 @@ def fit(
     rate: float | None = None,
     df: float | None = None,
     groups: str | None = None,
-    decimal: Decimal = None,
-    date_format: str | None = None,
+    reading: Reading = None,
 ) -> None:
     """Fit an additive model, and print a summary.
 
@@ -57,7 +60,7 @@ def fit(
     Example: jqr fit rents.csv "rent ~ s(area) + mrf(district)" --neighbours edges.csv --plot a.png
 
     Args:
-        file: A CSV, TSV or Parquet file, or - for standard input.
+        file: Delimited text, a workbook or Parquet, or - for standard input.
         formula: The response, ~, and terms: columns, factor(x), a:b, log(x), s(x), s(x, by=u),
             te(x1, x2), mrf(region), re(cluster). A name with spaces goes in backticks.
         tau: The levels, each between 0 and 1.
@@ -84,8 +87,6 @@ def fit(
         rate: Boosting: the share of each step's fit that is added.
         df: Boosting: each learner's degrees of freedom.
         groups: Boosting: a column of labels whose rows share a fold.
-        decimal: The decimal mark, where the file leaves it in doubt.
-        date_format: How the dates are written, such as %d/%m/%Y, where that is in doubt.
     """
     levels, parsed = np.unique(checks.levels(tau)), parse(formula)
     engine = _engine(
@@ -97,9 +98,12 @@ def fit(
     maps = _maps(parsed, neighbours)
     common.check_interval(interval)
     common.check_paths([file, *maps.values()], plot, save, output, effects)
+    if plot is not None:
+        check_panel_count(len(parsed.terms))
     names = [*parsed.columns(), *(name for name in (weights, cluster, groups) if name)]
-    sheet = read_sheet(file, names, decimal, date_format)
-    edges = {column: _edges(path) for column, path in maps.items()}
+    sheet = read_sheet(file, names, reading)
+    options = ReadOptions(encoding=sheet.options.encoding)
+    edges = {column: _edges(path, options) for column, path in maps.items()}
     model = fit_formula(
         formula,
         sheet,
@@ -115,10 +119,10 @@ def fit(
         common.draw_effects(plot, model.panels(interval or 0.95))
     if output is not None:
         curves = common.curves(model, model.fit.task.loss, None, interval)
-        write_table(output, [*sheet.items(), *curves])
+        write_table(output, sheet.items(), curves)
     if effects is not None:
         table = effects_table(model.fit, interval or 0.95, simultaneous=False)
-        write_table(effects, [(name, np.array(values)) for name, values in table.items()])
+        write_table(effects, [], [(name, np.array(values)) for name, values in table.items()])
     if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
         model.save(save)
 
@@ -150,14 +154,16 @@ def _maps(formula: Formula, given: tuple[str, ...]) -> dict[str, Path]:
     return {fields[0]: Path(given[0])}
 
 
-def _edges(path: Path) -> np.ndarray:
+def _edges(path: Path, options: ReadOptions) -> np.ndarray:
     """The pairs of neighbouring regions in a file, (edges, 2)."""
-    sheet = read_sheet(path, [])
+    sheet = read_sheet(path, [], options)
     if len(sheet.header) != 2:
         raise ValueError(
             f"{path} must have two columns, with two neighbouring regions in each row."
         )
-    edges = np.stack([sheet.column(place).astype(object) for place in (0, 1)], 1)
+    edges = np.array([column.to_pylist() for column in sheet.columns], object).T
     # Without a header, the first row is an edge like the others.
-    headless = set(sheet.header) & set(edges.ravel()) or all(map(str.isdigit, sheet.header))
+    headless = set(sheet.header) & {str(label).strip() for label in edges.flat} or all(
+        map(str.isdigit, sheet.header)
+    )
     return np.vstack([np.array([sheet.header], object), edges]) if headless else edges

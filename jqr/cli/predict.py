@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jqr.cli import common
-from jqr.cli.common import Decimal, Output, Stream
+from jqr.cli.common import Output, Reading, Stream
 from jqr.formula.model import Model
 from jqr.formula.saving import load
 from jqr.io.reading import STREAM, read_sheet
@@ -20,8 +20,7 @@ def predict(
     interval: float | None = None,
     plot: Path | None = None,
     x: str | None = None,
-    decimal: Decimal = None,
-    date_format: str | None = None,
+    reading: Reading = None,
 ) -> None:
     """Write a file's rows with a saved model's predictions.
 
@@ -29,19 +28,17 @@ def predict(
 
     Args:
         model: A file from the --save of jqr fit or jqr smooth, or from save() in Python.
-        file: A CSV, TSV or Parquet file, or - for standard input.
+        file: Delimited text, a workbook or Parquet, or - for standard input.
         output: The table to write; by default CSV on standard output.
         interval: Add confidence limits of this coverage, such as 0.95.
         plot: Draw the model in this file (.png, .pdf or .svg).
         x: For a local fit, the column of its covariate.
-        decimal: The decimal mark, where the file leaves it in doubt.
-        date_format: How the dates are written, such as %d/%m/%Y, where that is in doubt.
     """
     common.check_interval(interval)
-    common.check_paths([model, file], plot, output)
+    common.check_paths([model, file], plot, None, output)
     fit = load(model)
     if isinstance(fit, Model):
-        sheet = read_sheet(file, fit.parsed.columns(response=False), decimal, date_format)
+        sheet = read_sheet(file, fit.parsed.columns(response=False), reading)
         columns = common.curves(fit, fit.fit.task.loss, sheet, interval)
         if plot is not None:
             common.draw_effects(plot, fit.panels(interval or 0.95))
@@ -50,9 +47,10 @@ def predict(
     elif x is None:
         raise ValueError(f"{model} is a local fit. Name the column of its covariate with --x.")
     else:
-        sheet = read_sheet(file, [x], decimal, date_format)
-        points = sheet.numbers(x, dates=True)
+        sheet = read_sheet(file, [x], reading)
+        dated = fit.setting.sample.epoch is not None
+        points = sheet.despite_totals(lambda own: own.numbers(x, dates=dated), [x])
         columns = common.curves(fit, fit.setting.method.loss, points, interval)
         if plot is not None:
             common.draw(plot, lambda figure: fit.plot(figure.add_subplot(), coverage=interval))
-    write_table(output or STREAM, [*sheet.items(), *columns])
+    write_table(output or STREAM, sheet.items(), columns)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jqr.cli import common
-from jqr.cli.common import Decimal, LossName, Numbers, Output, Stream
+from jqr.cli.common import LossName, Numbers, Output, Reading, Stream
 from jqr.core import checks, text
 from jqr.core.losses import loss_named
 from jqr.core.threads import progress
@@ -19,6 +19,7 @@ from jqr.local.bandwidth.selection import select_for_method
 from jqr.local.fit import fit_local
 from jqr.local.method import LocalMethod
 from jqr.local.result import LocalFit
+from jqr.local.setting import check_fit_count
 from jqr.plots.style import panels, plain
 from jqr.terms.variables import Labels
 
@@ -58,15 +59,14 @@ def smooth(
     weights: str | None = None,
     interval: float | None = None,
     points: int | None = None,
-    decimal: Decimal = None,
-    date_format: str | None = None,
+    reading: Reading = None,
 ) -> None:
     """Fit local linear curves of y on x, and print a summary.
 
     Example: jqr smooth growth.csv --x age --y height --tau 0.1 0.5 0.9 --plot curves.png
 
     Args:
-        file: A CSV, TSV or Parquet file, or - for standard input.
+        file: Delimited text, a workbook or Parquet, or - for standard input.
         x: The column of the covariate: numbers or dates.
         y: The column of the response.
         tau: The levels, each between 0 and 1.
@@ -83,8 +83,6 @@ def smooth(
         weights: A column of row weights.
         interval: Add pointwise confidence limits of this coverage, such as 0.95.
         points: Write the curves at this many evenly spaced x instead.
-        decimal: The decimal mark, where the file leaves it in doubt.
-        date_format: How the dates are written, such as %d/%m/%Y, where that is in doubt.
     """
     levels = np.unique(checks.levels(tau))
     if bandwidth is not None and criterion is not None:
@@ -94,17 +92,17 @@ def smooth(
     if save is not None and by is not None:
         raise ValueError("--save keeps one fit, so it cannot go with --by.")
     common.check_interval(interval)
-    common.check_paths([file], plot, output, save)
+    common.check_paths([file], plot, save, output)
     names = [name for name in (x, y, by, weights) if name is not None]
-    sheet = read_sheet(file, names, decimal, date_format)
-    xs, ys = sheet.numbers(x, dates=True), sheet.numbers(y)
-    ws = np.ones(len(ys)) if weights is None else np.asarray(checks.weights(sheet.numbers(weights)))
+    sheet = read_sheet(file, names, reading).without_totals(names)
+    xs, ys, ws = sheet.numbers(x, dates=True), sheet.numbers(y), sheet.weights(weights)
     labels = Labels.read("--by", np.zeros(len(ys)) if by is None else sheet.labels(by))
     complete = checks.complete_rows(np.isnan(xs) | np.isnan(ys) | labels.missing(), ws)
     labels = labels.settled(complete)
     count = len(labels.labels)
     if plot is not None and count > _MOST_PANELS:
         raise ValueError(f"--plot draws up to {_MOST_PANELS} groups, and {by!r} has {count:,}.")
+    check_fit_count(len(levels), max(int(complete.sum()), count * (points or 0)))
     # A fit measures dates in seconds, and this command in days.
     unit = _SECONDS_PER_DAY if xs.dtype.kind == "M" else 1
     given = None if bandwidth is None else bandwidth * unit
@@ -123,7 +121,8 @@ def smooth(
         common.draw(plot, lambda figure: _draw(figure, groups, x, y, by, interval))
     if output is not None:
         columns = zip(*(_curves(group, by, x, points, interval) for group in groups), strict=True)
-        write_table(output, list(map(_joined, columns)))
+        joined, keys = list(map(_joined, columns)), 2 if by else 1
+        write_table(output, joined[:keys], joined[keys:])
     if save is not None:  # Last, so that a run that fails leaves an earlier fit in place.
         groups[0].fit.save(save)
 

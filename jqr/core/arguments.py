@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.core import checks
+from jqr.core.alignment import aligned, index_of
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, namespace
 from jqr.core.losses import Loss
 from jqr.core.scaling import Scale, standardised
@@ -29,7 +30,7 @@ def read_response(
 
     `missing` has each covariate's flags by its name.
     """
-    y = checks.not_infinite("y", y)
+    y, weights = checks.not_infinite("y", y), aligned("weights", weights, index_of(y))
     weight = np.ones(y.shape) if weights is None else checks.weights(weights)
     if not y.size:
         raise ValueError("y has no rows.")

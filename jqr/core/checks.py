@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jqr.core.dispatch import BoolArray, FloatArray, is_traced
 from jqr.core.text import count
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_TIMES = {datetime.date: "M8[us]", datetime.timedelta: "m8[us]"}
 
 
 class FitWarning(UserWarning):
@@ -27,15 +29,20 @@ def warn(message: str) -> None:
 
 
 def numbers(name: str, values: ArrayLike) -> FloatArray:
-    """A JAX array as it is, and anything else as NumPy float64 with NaN for missing values."""
+    """A JAX array as it is, and anything else as NumPy float64 with NaN for missing values.
+
+    Durations are in days.
+    """
     if isinstance(values, list | tuple) and values and isinstance(values[0], jax.Array):
         values = jnp.asarray(values) if is_traced(values) else values
     dtype = getattr(values, "dtype", None)
-    if getattr(dtype, "kind", "f") in "cmM":
+    if getattr(dtype, "kind", "f") in "cM":
         raise ValueError(f"{name} must hold real numbers, not {dtype}; convert it first.")
     if isinstance(values, jax.Array):
         return values
     try:
+        if (spans := times(values)) is not None and spans.dtype.kind == "m":
+            return np.asarray(spans / np.timedelta64(1, "D"))
         if np.ma.isMaskedArray(values):
             return np.ma.filled(values.astype(np.float64), np.nan)
         return np.asarray(values, np.float64)
@@ -43,27 +50,33 @@ def numbers(name: str, values: ArrayLike) -> FloatArray:
         raise ValueError(f"{name} must hold numbers, and NaN for missing ones: {error}") from None
 
 
-def _all_dates(array: np.ndarray) -> bool:
-    given = (value for value in array.flat if value is not None and (value == value) is True)
-    are_dates = (isinstance(value, datetime.date) for value in given)
-    return next(are_dates, False) and all(are_dates)
+def _naive(value: Any) -> Any:
+    """A date, time or duration as NumPy can take it: None if missing, and in UTC with no zone."""
+    if value is None or (value == value) is not True:
+        return None
+    zoned = getattr(value, "tzinfo", None)
+    return value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value
 
 
-def dates(values: ArrayLike) -> np.ndarray | None:
-    """The values as datetime64 in UTC, or None if they are not dates."""
+def times(values: Any) -> np.ndarray | None:
+    """The values as datetime64 in UTC or as timedelta64, or None if they are neither."""
     if isinstance(values, jax.Array) or (isinstance(values, list | tuple) and is_traced(values)):
         return None
     zoned = getattr(getattr(values, "dtype", None), "tz", None) is not None
     array = np.asarray(values, "M8[us]" if zoned else None)
-    if array.dtype.kind == "O" and _all_dates(array):
-        known = [
-            value if isinstance(value, datetime.date) and value == value else None
-            for value in array.flat
-        ]
-        return np.array(known, "M8[us]").reshape(array.shape)
+    for kind, dtype in _TIMES.items() if array.dtype.kind == "O" else ():
+        flags = (isinstance(value, kind) for value in map(_naive, array.flat) if value is not None)
+        if next(flags, False) and all(flags):
+            return np.array(list(map(_naive, array.flat)), dtype).reshape(array.shape)
     if array.dtype.kind != "M":
-        return None
+        return array if array.dtype.kind == "m" else None
     return array.astype(np.promote_types(array.dtype, "M8[s]"))  # Months have no fixed length.
+
+
+def dates(values: ArrayLike) -> np.ndarray | None:
+    """The values as datetime64 in UTC, or None if they are not dates."""
+    found = times(values)
+    return found if found is not None and found.dtype.kind == "M" else None
 
 
 def require(

@@ -12,6 +12,7 @@ from scipy.integrate import tanhsinh
 from scipy.optimize import brentq
 
 from jqr.core import checks, text
+from jqr.core.alignment import aligned, index_of
 from jqr.core.arrays import constant
 from jqr.core.dispatch import FloatArray, Precision, is_traced, namespace, portable
 
@@ -72,6 +73,7 @@ def expectile(
         array([3. , 4.2])
     """
     xp, _ = precision = Precision.of([y], [tau, weights])
+    weights = aligned("weights", weights, index_of(y))
     y, tau = checks.not_infinite("y", y), checks.levels(tau)
     axes = np.lib.array_utils.normalize_axis_tuple(range(y.ndim) if axis is None else axis, y.ndim)
     reduced, last = tuple(y.shape[axis] for axis in axes), range(-len(axes), 0)

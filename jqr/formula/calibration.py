@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from jqr.additive.result import AdditiveFit
 from jqr.core import checks
+from jqr.core.labels import folded
 from jqr.core.losses import Loss
 from jqr.formula.parsing import Formula
-from jqr.io.sheet import Sheet, folded
+from jqr.io.sheet import Sheet
 from jqr.terms import Labels
 
 # A residual below this share of the median one is a rounding error at an interpolated row.

@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jqr.core import checks, text
-from jqr.core.labels import distinct, in_order
+from jqr.core import text
+from jqr.core.labels import canonical, distinct, in_order
 from jqr.formula.parsing import FUNCTIONS, Part
 from jqr.io.documents import Document
 from jqr.io.sheet import Sheet
@@ -29,11 +29,14 @@ class ColumnEncoding:
         labels: For each column that the formula would accept as either, whether it holds labels.
         dates: For each numeric column that could hold dates, whether it does.
         origins: What is subtracted from a number in a product, by such a name as "day in g:day".
+        plain_numbers: Whether the model is from format 1, whose release saw no durations, and no
+            dates in digits such as 20240131.
     """
 
     labels: dict[str, bool] = field(default_factory=dict)
     dates: dict[str, bool] = field(default_factory=dict)
     origins: dict[str, float] = field(default_factory=dict)
+    plain_numbers: bool = False
 
     def to_document(self) -> Document:
         """Its keys in a model file."""
@@ -43,6 +46,7 @@ class ColumnEncoding:
                 for name in self.labels | self.dates
             ],
             "origins": [{"name": name, "origin": value} for name, value in self.origins.items()],
+            "plain_numbers": self.plain_numbers,
         }
 
     @classmethod
@@ -57,7 +61,7 @@ class ColumnEncoding:
             for key in ("labels", "dates")
         )
         origins = {str(own["name"]): float(own["origin"]) for own in document["origins"]}
-        return cls(labels, dates, origins)
+        return cls(labels, dates, origins, bool(document.get("plain_numbers")))
 
 
 class TermCall(NamedTuple):
@@ -124,7 +128,9 @@ class CovariateReader:
 
     def response(self, part: Part) -> np.ndarray:
         """The left side of a formula, (rows,)."""
-        return np.asarray(checks.numbers(str(part), self.read(part, "numbers")))
+        return (
+            self.read(part, "numbers") if part.column is None else self.sheet.numbers(part.column)
+        )
 
     def _numbers_or_dates(self, column: str, hint: str) -> np.ndarray:
         dates = self.encoding.dates
@@ -135,8 +141,8 @@ class CovariateReader:
 
     def levels(self, part: Part, values: np.ndarray) -> Levels:
         """A factor's labels: in the order of a categorical column, or else sorted."""
-        chosen = self.sheet.levels(_label_column(part))
-        return chosen or in_order(distinct(str(part), values)[0])
+        chosen = map(canonical, self.sheet.levels(_label_column(part)) or ())
+        return list(dict.fromkeys(chosen)) or in_order(distinct(str(part), values)[0])
 
     def covariates(self, term: Product) -> list[np.ndarray]:
         """A term's covariates, in the order of the variables of the `Term` that it makes."""

@@ -37,12 +37,13 @@ def fit(
 
     Args:
         formula: Such as "y ~ s(age) + sex + mrf(district)"; see the guide to additive models.
-        data: A pandas or polars frame, or a dict of columns. Incomplete rows are dropped.
+        data: A pandas or polars frame, or a dict of columns. Incomplete rows are dropped, and so
+            is a row of totals.
         tau: The levels, in (0, 1) and of any shape.
         loss: "quantile" or "expectile".
         method: `Penalized()`, the default; `Gibbs()`; `Boosting()`; or your own `Engine`.
         neighbours: For each column in an `mrf`, its map in a form that `jqr.terms.mrf` takes.
-        weights: The name of a column, or an array, (rows,).
+        weights: The name of a column, or an array, (rows,). A Series is matched by its index.
         cluster: The name of a column, or an array of labels, (rows,). Smoothing and intervals
             then allow for dependence within its clusters.
 
@@ -62,16 +63,16 @@ def fit(
         raise ValueError("The data have no rows.")
     if neighbours is not None and not isinstance(neighbours, Mapping):
         raise ValueError('neighbours must name its column, as in neighbours={"district": edges}.')
+    sheet = sheet.without_totals(parsed.columns())
     y, reader = CovariateReader(sheet).response(parsed.response), CovariateReader(sheet)
     terms = builders.build(parsed, reader, neighbours or {})
     codes = None
     if cluster is not None:
-        labels = sheet.labels(cluster) if isinstance(cluster, str) else cluster
-        codes = np.asarray(Labels.read("cluster", labels).codes)
+        codes = np.asarray(Labels.read("cluster", sheet.labels(cluster, "cluster")).codes)
         if codes.shape != y.shape:
             raise ValueError("cluster must have a label for each row.")
         y, codes = np.where(codes < 0, np.nan, y), np.maximum(codes, 0)
-    method = read_engine(method).with_columns(sheet.labels)
-    weights = sheet.numbers(weights) if isinstance(weights, str) else weights
+    method = read_engine(method).with_columns(lambda own: sheet.labels(own, "groups"))
+    weights = sheet.weights(weights)
     found = fit_terms(loss_named(loss), terms, y, tau, None, None, weights, method, codes)
     return Model(formula, found, reader.encoding, sheet.library)

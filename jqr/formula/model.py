@@ -3,8 +3,10 @@
 __lazy_modules__ = ["jqr.plots.additive", "matplotlib.axes", "matplotlib.figure"]
 
 import os
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +25,7 @@ from jqr.formula.columns import ColumnEncoding, CovariateReader
 from jqr.formula.parsing import Formula, parse
 from jqr.io import documents, model_file
 from jqr.io.documents import Document
-from jqr.io.sheet import Table, as_sheet, frame
+from jqr.io.sheet import Sheet, Table, as_sheet, frame
 from jqr.plots.additive import EffectPanel, Polygons, check_panel_count, plot_effect, plot_effects
 from jqr.terms.base import Covariates
 
@@ -109,12 +111,20 @@ class Model:
         """A boosted model as it stood after this many steps."""
         return replace(self, fit=self.path.at_step(step))
 
-    def _covariates(self, new: Table | None) -> list[Covariates] | None:
+    def _sheet(self, new: Table) -> Sheet:
+        return replace(as_sheet(new), plain_numbers=self.encoding.plain_numbers)
+
+    def _at[R](self, new: Table | None, answer: Callable[[list[Covariates] | None], R]) -> R:
+        """The `answer` at the covariates of the new rows."""
         if new is None:
-            return None
-        reader = CovariateReader(as_sheet(new), self.encoding)
-        found = [reader.covariates(term) for term in self.parsed.terms]
-        return [own[0] if len(own) == 1 else tuple(own) for own in found]
+            return answer(None)
+
+        def at(sheet: Sheet) -> R:
+            reader = CovariateReader(sheet, deepcopy(self.encoding))
+            found = [reader.covariates(term) for term in self.parsed.terms]
+            return answer([own[0] if len(own) == 1 else tuple(own) for own in found])
+
+        return self._sheet(new).despite_totals(at, self.parsed.columns(response=False))
 
     def _for_each_row(self, values: ArrayLike, new: Table | None) -> np.ndarray:
         """A fit without terms cannot see how many new rows there are."""
@@ -129,7 +139,7 @@ class Model:
 
         With `marginal` they are over all values of the random effects, as for an unseen cluster.
         """
-        curves = self.fit.predict(self._covariates(new), rearrange=rearrange, marginal=marginal)
+        curves = self._at(new, partial(self.fit.predict, rearrange=rearrange, marginal=marginal))
         return self._for_each_row(curves, new)
 
     def interval(
@@ -141,17 +151,15 @@ class Model:
         marginal: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Lower and upper confidence limits for the true curves; see `AdditiveFit.interval`."""
-        lower, upper = self.fit.interval(
-            self._covariates(new),
-            coverage=coverage,
-            simultaneous=simultaneous,
-            marginal=marginal,
+        limits = partial(
+            self.fit.interval, coverage=coverage, simultaneous=simultaneous, marginal=marginal
         )
+        lower, upper = self._at(new, limits)
         return self._for_each_row(lower, new), self._for_each_row(upper, new)
 
     def expected_shortfall(self, alpha: ArrayLike, new: Table | None = None) -> np.ndarray:
         """The mean of the lowest share `alpha` of the response; see `AdditiveFit`'s."""
-        return self._for_each_row(self.fit.expected_shortfall(alpha, self._covariates(new)), new)
+        return self._for_each_row(self._at(new, partial(self.fit.expected_shortfall, alpha)), new)
 
     def residuals(self, new: Table | None = None, weights: ArrayLike | None = None) -> Residuals:
         """Which rows are complete, and their residuals from `predict` and their weights."""
@@ -161,12 +169,9 @@ class Model:
             y, weight = self.fit.task.response()
             residual, used = y - self.predict(), weight > 0
         else:
-            sheet = as_sheet(new)
+            sheet = self._sheet(new).without_totals(self.parsed.columns())
             residual = CovariateReader(sheet).response(self.parsed.response) - self.predict(sheet)
-            weights = sheet.numbers(weights) if isinstance(weights, str) else weights
-            weight = np.asarray(
-                checks.weights(np.ones(sheet.length) if weights is None else weights)
-            )
+            weight = sheet.weights(weights)
             missing = np.isnan(residual).reshape(self.tau.size, -1).any(0)
             used = np.asarray(checks.complete_rows(missing, weight))
         return Residuals(used, residual[..., used], weight[used])
@@ -207,13 +212,14 @@ class Model:
             A frame with the columns tau, bin, rows, below, and z, which is the distance of that
             share from tau in standard errors.
         """
+        new = None if new is None else self._sheet(new).without_totals(self.parsed.columns())
         residuals = self.residuals(new)
         if by is None:
             covariate = self.predict(new).reshape(self.tau.size, -1).mean(0)
         elif new is None:
             covariate = calibration.own_covariate(self.fit, self.parsed, by)
         else:
-            covariate = calibration.new_covariate(as_sheet(new), by)
+            covariate = calibration.new_covariate(new, by)
         loss = self.fit.task.loss
         columns = calibration.calibration_table(loss, self.tau, residuals, covariate, bins)
         return frame(columns, self.library)

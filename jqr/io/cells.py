@@ -1,100 +1,62 @@
-"""Reading the text of a column as numbers or dates, in whichever way it is spelled."""
+"""Reading a column of text as numbers, dates or labels, in whichever way it is spelled."""
+
+__lazy_modules__ = ["pyarrow", "pyarrow.compute"]
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none"}
-MISSING |= set("-\u2013\u2014.?")
+from jqr.io import dates
+
+type Cells = Any  # An Arrow array of strings. Arrow has no type stubs.
 
 # A label may well be "None" or "-", so fewer spellings mean that one is missing.
 NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"}
+MISSING = NO_LABEL | {"NaT", "n.a.", "none", "..", *"-\u2013\u2014.?"}
+MISSING |= {case(cell) for cell in MISSING for case in (str.lower, str.upper, str.title)}
 
-_SPACES = " \u00a0\u202f'"
-_GROUPING = {".": f",{_SPACES}", ",": f".{_SPACES}"}
+_GROUPING = {".": ", \u00a0\u202f'", ",": ". \u00a0\u202f'"}
 _NUMBER = {
-    decimal: re.compile(
-        rf"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+|(?=[{decimal}]\d))"
-        rf"(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?"
-    )
-    for decimal, marks in _GROUPING.items()
+    mark: "^[-+\u2212]?"
+    rf"((\d+|[1-9]\d{{0,2}}([{others}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][+-]?\d+)?$"
+    for mark, others in _GROUPING.items()
 }
-_DAYS = [
-    *(order.replace("/", mark) for mark in "/.-" for order in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d")),
-    *("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y", "%Y-%m"),
-    *(order.replace("%b", month) for month in ("%b", "%B") for order in ("%d %b %Y", "%b %d, %Y")),
-]
-_DAYS.remove("%m.%d.%Y")  # Nobody writes that, so a dotted date is never in doubt.
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_SAMPLE = 40  # Cells by which a column's kind is judged.
 
 
 class CellError(ValueError):
-    """A cell that cannot be read, and why."""
-
-    def __init__(self, cell: str, reason: str) -> None:
-        super().__init__(reason)
-        self.cell = cell
+    """Its arguments are the place of a cell in its column, and why it cannot be read."""
 
 
-def is_number(cell: str, decimals: str = ".,") -> bool:
-    cell = cell.replace("\u2212", "-")
-    return any(_NUMBER[decimal].fullmatch(cell) for decimal in decimals)
+def is_number(cell: str, marks: str = ".,") -> bool:
+    return any(re.fullmatch(_NUMBER[mark], cell, re.ASCII) for mark in marks)
 
 
-def _numbers(decimal: str, cells: list[str]) -> list[float]:
-    """The cells as far as they can be read. One match covers them all, for speed."""
-    text = "".join(f"{cell};" if ";" not in cell else "x" for cell in cells).replace("\u2212", "-")
-    readable = re.match(f"(?:{_NUMBER[decimal].pattern};)*+", text)
-    assert readable is not None
-    plain = readable[0].translate(str.maketrans(decimal, ".", _GROUPING[decimal]))
-    return list(map(float, plain.split(";")[:-1]))
+def code(cell: str) -> float:
+    """The number that a code for missing values spells, or else NaN."""
+    return float(cell.replace(",", ".")) if re.fullmatch(r"-?\d+([.,]\d*)?", cell) else np.nan
 
 
-def _date(spelling: str | None, cell: str) -> datetime:
-    if spelling and ":" not in cell:  # A spreadsheet leaves out the time at midnight.
-        spelling = re.sub(r" %[HI]:.*", "", spelling)
-    date = datetime.fromisoformat(cell) if spelling is None else datetime.strptime(cell, spelling)
-    return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
+def is_figure(cell: str) -> bool:
+    """Whether it is mostly digits, as a number, a date, 12.5% or $3 is."""
+    return sum(map(str.isdigit, cell)) > sum(map(str.isalpha, cell))
 
 
-def _dates(spelling: str | None, cells: list[str]) -> list[datetime]:
-    """The cells as far as they can be read."""
-    found = []
-    with suppress(ValueError):
-        for cell in cells:
-            found.append(_date(spelling, cell))
-    return found
+def are_figures(some: Sequence[str]) -> bool:
+    return 2 * sum(map(is_figure, some)) >= len(some)
 
 
-def _readings[Way, T](
-    cells: list[str], read: Callable[[Way, list[str]], list[T]], ways: Iterable[Way], kind: str
-) -> dict[Way, list[T]]:
-    """What each way of reading that accepts every cell makes of them."""
-    tried = {way: read(way, cells) for way in ways}
-    furthest = max(map(len, tried.values()))
-    if furthest < len(cells):
-        raise CellError(cells[furthest], f"is not {kind}. Correct it, or leave it empty")
-    return {way: values for way, values in tried.items() if len(values) == len(cells)}
-
-
-def _agreed[Way, T](cells: list[str], readings: dict[Way, list[T]], cure: str) -> list[T]:
-    """The values, if every way of reading the cells gives the same ones."""
-    first, *others = readings.values()
-    for other in others:
-        for cell, one, another in zip(cells, first, other, strict=True):
-            if one != another:
-                raise CellError(cell, f"could be {one} or {another}. {cure}")
-    return first
-
-
-def _convert[T](column: list[str], read: Callable[[list[str]], list[T]], dtype: str) -> np.ndarray:
-    """Read each different cell once. Missing ones become NaN or NaT."""
-    cells = [cell for cell in dict.fromkeys(column) if cell.casefold() not in MISSING]
-    values = dict(zip(cells, read(cells), strict=True))
-    return np.array(list(map(values.get, column)), dtype)
+def are_codes(cells: Iterable[str]) -> bool:
+    """Whether any is a whole number with a leading zero."""
+    return any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 
 def likely_decimal(cells: Collection[str], separator: str) -> str | None:
@@ -106,34 +68,167 @@ def likely_decimal(cells: Collection[str], separator: str) -> str | None:
     return "." if points or separator != ";" else None
 
 
-def numbers(column: list[str], decimal: str | None, likely: str | None) -> np.ndarray:
-    """The mark in 1.234 or 1,234 is a decimal one if that is `likely`, and else it is in doubt."""
-
-    def read(cells: list[str]) -> list[float]:
-        readings = _readings(cells, _numbers, decimal or ".,", "a number")
-        if len(readings) == 2 and likely and any(likely in cell for cell in cells):
-            return readings[likely]
-        return _agreed(cells, readings, "Name the decimal mark with --decimal")
-
-    return _convert(column, read, "f8")
+def _holds(cells: Cells, marks: str) -> bool:
+    """A search of all the cells end to end is twenty times quicker than one of each."""
+    _, offsets, text = cells.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
+    return any((np.frombuffer(text, np.uint8)[start:stop] == ord(mark)).any() for mark in marks)
 
 
-def _spellings(given: str | None) -> list[str | None]:
-    """None stands for ISO's."""
-    return [given] if given else [None, *(day + clock for day in _DAYS for clock in _CLOCKS)]
+def _cast(cells: Cells, mark: str) -> np.ndarray | None:
+    """None unless every cell is a finite number with no mark but this one."""
+    if mark == ",":
+        if _holds(cells, "."):
+            return None
+        *layout, text = cells.buffers()
+        buffers = [*layout, pa.py_buffer(bytes(text).translate(bytes.maketrans(b",", b".")))]
+        cells = pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
+    with suppress(pa.ArrowInvalid):
+        values = np.asarray(cells.cast(pa.float64()))
+        if np.isfinite(values).sum() + cells.null_count == len(cells):
+            return values
+    return None
 
 
-def is_date(cell: str, spelling: str | None) -> bool:
-    return any(_dates(way, [cell]) for way in _spellings(spelling))
+def _floats(cells: Cells, mark: str) -> np.ndarray:
+    """With NaN for a cell that is no number with this decimal mark."""
+    if (values := _cast(cells, mark)) is not None:
+        return values
+    cells = pc.if_else(pc.match_substring_regex(cells, _NUMBER[mark]), cells, None)
+    for old, new in [*((other, "") for other in _GROUPING[mark]), ("\u2212", "-"), (",", ".")]:
+        cells = pc.replace_substring(cells, old, new)
+    return np.asarray(cells.cast(pa.float64()))
 
 
-def dates(column: list[str], spelling: str | None) -> np.ndarray:
-    def read(cells: list[str]) -> list[datetime]:
-        readings = _readings(cells, _dates, _spellings(spelling), "a date like the others")
-        first, values = next(iter(readings.items()))
-        if "%y" in str(first) and max(values, default=datetime.min).year >= 2040:
-            cell = cells[values.index(max(values))]
-            raise CellError(cell, "could be in either century. Write years with four digits")
-        return _agreed(cells, readings, "Give the order with --date-format, such as %d/%m/%Y")
+def _agreed(
+    cells: Cells, readings: Collection[np.ndarray], noun: str, cure: str = ""
+) -> np.ndarray:
+    """The values, if every reading that accepts all the cells gives the same ones."""
+    given = np.asarray(cells.is_valid())
+    unread = [given & ~np.isfinite(values) for values in readings]
+    whole = [values for values, flags in zip(readings, unread, strict=True) if not flags.any()]
+    if not whole:
+        reason = f"is not {noun}. Correct it, or if it stands for no value, name it with --missing"
+        raise CellError(max(map(np.argmax, unread)), reason)
+    for other in whole[1:]:
+        for at in np.flatnonzero(given & (whole[0] != other)):
+            raise CellError(at, f"could be {whole[0][at]} or {other[at]}. {cure}")
+    return whole[0]
 
-    return _convert(column, read, "M8[us]")
+
+@dataclass(frozen=True)
+class TextColumn:
+    """A column of text, and what is known of its spelling.
+
+    Attributes:
+        raw: The cells, which are null where empty.
+        missing, decimal, date_format: What the user said of them.
+        likely: The decimal mark that the rest of the file points to, if any.
+    """
+
+    raw: Cells
+    missing: Sequence[str]
+    decimal: str | None
+    date_format: str | None
+    likely: str | None
+
+    def _tidy(self, cells: Cells, missing: Collection[str] = MISSING) -> Cells:
+        cells = pc.utf8_trim_whitespace(cells)
+        absent = pc.is_in(cells, pa.array([*missing, *self.missing]))
+        return pc.if_else(absent, None, cells) if absent.true_count else cells
+
+    @cached_property
+    def _distinct(self) -> tuple[Cells, np.ndarray]:
+        """The different cells as they first appear, and each row's index among them."""
+        found = self.raw.dictionary_encode("encode")
+        return found.dictionary, np.asarray(found.indices)
+
+    @cached_property
+    def sample(self) -> list[str]:
+        """Some cells that are not missing, from all along the column."""
+        some = self._tidy(self.raw[:: 1 + len(self.raw) // _SAMPLE]).drop_null()
+        if 2 * len(some) < _SAMPLE:
+            some = self._tidy(self.raw).drop_null()
+        return some[:: 1 + len(some) // (_SAMPLE + 1)].to_pylist()
+
+    def kind(self, plain: bool) -> str:
+        """What most of the cells are, so that a stray one is reported as such.
+
+        Digits such as 20240131 are dates if nearly all can be. `plain` sees none, and no durations.
+        """
+        some, told = self.sample, self.date_format
+
+        def most(flags: Iterable[object], share: float = 0.5) -> bool:
+            return sum(map(bool, flags)) >= share * len(some)
+
+        if some and told and most(~np.isnat(dates.as_told(some, told))):
+            return "dates"
+        if some and not plain and most((re.fullmatch(dates.DIGITS, cell) for cell in some), 0.9):
+            return "dates"
+        if most(map(is_number, some)):
+            return "numbers"
+        if not plain and most(re.fullmatch(dates.DURATION, cell) for cell in some):
+            return "durations"
+        dated = (re.fullmatch(dates.ISO, cell) or dates.day_formats(cell) for cell in some)
+        return "dates" if not told and most(dated) else "labels"
+
+    @cached_property
+    def floats(self) -> tuple[Cells, np.ndarray]:
+        """The cells, and their numbers by the given or likely mark, with NaN where that fails."""
+        cells, mark = self.raw, self.decimal or self.likely or "."
+        if self.missing or (values := _cast(cells, mark)) is None:
+            cells = self._tidy(cells)
+            values = _floats(cells, mark)
+        if self.missing:  # The code -99 stands for -99.00 too.
+            coded = np.isin(values, list(map(code, self.missing)))
+            return pc.if_else(coded, None, cells), np.where(coded, np.nan, values)
+        return cells, values
+
+    def holds_codes(self) -> bool:
+        """Whether these numbers are whole, and one has a leading zero."""
+        cells, _ = self.floats
+        return not _holds(cells, ".,") and are_codes(
+            cells.filter(pc.starts_with(cells, "0")).unique().to_pylist()
+        )
+
+    def numbers(self) -> np.ndarray:
+        """The mark in 1.234 or 1,234 is a decimal one if that is `likely`, and else in doubt."""
+        cells, values = self.floats
+        whole = np.isfinite(values).sum() + cells.null_count == len(cells)
+        if whole and ((self.likely and _holds(cells, self.likely)) or not _holds(cells, ".,")):
+            return values
+        readings = [_floats(cells, mark) for mark in self.decimal or ".,"]
+        return _agreed(cells, readings, "a number", "Name the decimal mark with --decimal")
+
+    def labels(self) -> np.ndarray:
+        """With None where one is missing."""
+        cells, index = self._distinct
+        return np.array(self._tidy(cells, NO_LABEL).to_pylist(), object)[index]
+
+    def times(self, kind: str) -> np.ndarray:
+        """The "dates" or "durations". One spelling must serve the whole column."""
+        if kind == "dates" and not self.date_format and re.fullmatch(dates.ISO, self.sample[0]):
+            with suppress(pa.ArrowInvalid):  # Arrow is quicker, but takes fewer forms.
+                zone = "UTC" if re.search(":.*[-+Z]", self.sample[0]) else None
+                return np.asarray(self._tidy(self.raw).cast(pa.timestamp("us", zone)))
+        cells, index = self._distinct
+        try:
+            return self._times(self._tidy(cells), kind)[index]
+        except CellError as error:
+            raise CellError(np.argmax(index == error.args[0]), error.args[1]) from None
+
+    def _times(self, cells: Cells, kind: str) -> np.ndarray:
+        text, told = cells.to_pandas(), self.date_format
+        if kind == "durations":
+            return _agreed(cells, [dates.durations(text)], "a duration like the others")
+        if told:
+            noun = f"a date like {told}" + ", in 1900" * ("%y" not in told.lower())
+            return _agreed(cells, [dates.as_told(text, told)], noun)
+        readings = dates.readings(text, self.sample)
+        cure = "Give the order with --date-format, such as %d/%m/%Y"
+        values = _agreed(cells, readings.values(), "a date like the others", cure)
+        if "%y" in "".join(readings) and (late := values >= np.datetime64("2040")).any():
+            raise CellError(
+                late.argmax(), "could be in either century. Write years with four digits"
+            )
+        return values

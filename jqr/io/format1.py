@@ -51,6 +51,7 @@ def _formula_model(model: Document) -> Document:
             for name, labels in model["kinds"]["pairs"]
         ],
         "origins": [{"name": name, "origin": value} for name, value in model["origins"]["pairs"]],
+        "plain_numbers": True,
         "fit": {**_additive_model(model["fit"]["fields"]), "cluster": model["cluster"]},
     }
 

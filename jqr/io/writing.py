@@ -1,62 +1,103 @@
-"""Writing tables, so that text stays text and a failure spares the old file."""
+"""Writing tables, so that nothing is lost, text stays text, and a failure spares the old file."""
 
-__lazy_modules__ = ["duckdb", "pandas"]
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
 
-import csv
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
-import duckdb
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 
 from jqr.io import cells
 from jqr.io.atomic import replacing
-from jqr.io.reading import STREAM
+from jqr.io.reading import COMPRESSED, STREAM
 
-type Columns = Sequence[tuple[str, np.ndarray]]
-_FORMULA_STARTS = tuple("=+-@\t\r")  # A spreadsheet would evaluate such a cell.
+type Columns = Sequence[tuple[str, Any]]  # Each is a NumPy or an Arrow array.
 
-
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        harmless = not value.startswith(_FORMULA_STARTS) or value == "-" or cells.is_number(value)
-        return value if harmless else "'" + value
-    if isinstance(value, np.ndarray):
-        return str(value.tolist())
-    return "" if value is None or (value == value) is not True else value
+_TEXT = {".tsv": "\t", ".tab": "\t"} | dict.fromkeys([".csv", ".txt", ".dat", ".out", ".tmp"], ",")
+# A spreadsheet may split at any of these, and quotes only count at the start of one of its cells.
+_BREAKS = ",;|\t\r\n"
+_FORMULA = re.compile(
+    rf"""(?:^|(?<=[{_BREAKS}]))(?=[ "]*[-+=@])(?!\s*[-+][\d.]*(?:$|[{_BREAKS}]))"""
+)
+_NEEDS_CARE = re.compile(f'[-+=@"{_BREAKS}]')
 
 
-def _cells(values: np.ndarray) -> list[object]:
-    if values.dtype.kind != "M":
-        return list(map(_cell, values.tolist()))
-    known = values[~np.isnat(values)]
-    exact = (unit for unit in ("D", "s") if (known == known.astype(f"M8[{unit}]")).all())
-    text = np.datetime_as_string(values.astype(f"M8[{next(exact, 'us')}]"))
-    return np.where(np.isnat(values), "", text).tolist()
+def check_table_name(path: Path) -> str | None:
+    """The separator that a name asks for, or None for Parquet. Other formats are refused."""
+    inner = Path(path.stem) if path.suffix.lower() in COMPRESSED else path
+    suffix = inner.suffix.lower()
+    if path.suffix.lower() == ".parquet":
+        return None
+    if suffix not in _TEXT and re.fullmatch(r"\.7?[a-z]\w{0,7}", suffix):
+        raise ValueError(
+            f"jqr does not write {path}. End its name in .parquet, .csv or .tsv, or add "
+            f"{', '.join(COMPRESSED)} to one of the last two."
+        )
+    return _TEXT.get(suffix, ",")
 
 
-def _delimited(file: TextIO, columns: Columns, separator: str) -> None:
-    rows = zip(*([_cell(name), *_cells(values)] for name, values in columns), strict=True)
-    csv.writer(file, delimiter=separator, lineterminator="\n").writerows(rows)
+def _cell(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    cell = str(value)
+    if isinstance(value, float) or not _NEEDS_CARE.search(cell):
+        return cell
+    cell = cell if cells.is_number(cell.strip()) else _FORMULA.sub("'", cell)
+    return '"' + cell.replace('"', '""') + '"' if re.search(f'["{_BREAKS}]', cell) else cell
 
 
-def _parquet(path: Path, columns: Columns) -> None:
-    table = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
-    with duckdb.connect() as connection:
-        connection.from_df(table).write_parquet(str(path))
+def _cells(column: Any) -> Iterable[str]:
+    if not isinstance(column, np.ndarray):
+        if not pa.types.is_timestamp(column.type) or column.type.tz:
+            return map(_cell, column.to_pylist())
+        column = np.asarray(column)
+    if column.dtype.kind != "M":
+        return map(_cell, column.tolist())
+    known = column[~np.isnat(column)]
+    exact = (f"M8[{unit}]" for unit in "Ds" if (known == known.astype(f"M8[{unit}]")).all())
+    spelled = np.datetime_as_string(column.astype(next(exact, column.dtype)))
+    return np.where(np.isnat(column), "", spelled).tolist()
 
 
-def write_table(path: Path, columns: Columns) -> None:
-    """As Parquet or TSV if the name ends so, else as CSV. A column replaces its namesakes."""
-    named = {name or place: (name, values) for place, (name, values) in enumerate(columns)}
-    columns, kind = list(named.values()), path.suffix.lower()
+def _renamed(names: Iterable[str], taken: set[str], distinct: bool) -> list[str]:
+    """With a number after each name that is `taken`, and if they must be `distinct` each repeat."""
+    names, found = list(names), []
+    for name in names:
+        own, number = name, 1
+        while own in taken or (own != name and own in names):
+            number += 1
+            own = f"{name} {number}"
+        found.append(own)
+        taken = taken | {own} if distinct or own != name else taken
+    return found
+
+
+def write_table(path: Path, given: Columns, results: Columns = ()) -> None:
+    """Every column, in the format that the name gives. The `results` keep their names."""
+    separator = check_table_name(path)
+    added = _renamed((name for name, _ in results), set(), distinct=True)
+    # Few programs can read Parquet in which a name is repeated.
+    names = _renamed((name for name, _ in given), set(added), distinct=separator is None) + added
+    columns = [column for _, column in (*given, *results)]
+    if separator is None:
+        arrays = [
+            pa.array(c, from_pandas=True) if isinstance(c, np.ndarray) else c for c in columns
+        ]
+        with replacing(path) as draft:
+            pyarrow.parquet.write_table(pa.table(arrays, names), draft)
+        return
+    # The csv module would not quote a cell for holding another spreadsheet's separator.
+    rows = chain([map(_cell, names)], zip(*map(_cells, columns), strict=True))
+    lines = (separator.join(row) + "\n" for row in rows)
     if path == STREAM:
-        return _delimited(sys.stdout, columns, ",")
-    with replacing(path) as draft:
-        if kind == ".parquet":
-            return _parquet(draft, columns)
-        with draft.open("w", newline="", encoding="utf-8") as file:
-            _delimited(file, columns, "\t" if kind == ".tsv" else ",")
+        sys.stdout.writelines(lines)
+        return
+    opener = COMPRESSED.get(path.suffix.lower(), open)
+    with replacing(path) as draft, opener(draft, "wt", encoding="utf-8", newline="") as file:
+        file.writelines(lines)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.core import checks
+from jqr.core.alignment import aligned, index_of
 from jqr.core.arguments import read_response
 from jqr.core.arrays import constant, opaque
 from jqr.core.dispatch import FloatArray, IntArray, Precision, is_traced, namespace, portable
@@ -139,6 +140,10 @@ def read_sample(
 ) -> Sample:
     """Check the data and drop incomplete rows. If any of the `others` is traced, it is in JAX."""
     precision = Precision.of([x, y], [weights, *others])
+    weights = aligned("weights", weights, index_of(y, x))
+    timed = any(checks.times(own) is not None for own in others)
+    if timed and checks.times(x) is None and checks.times(y) is None:
+        raise ValueError("x holds plain numbers, so no option can be a date or a duration.")
     dates, epoch = checks.dates(x), None
     if dates is not None:
         epoch = next(iter(np.sort(dates.ravel())), np.datetime64("NaT", "s"))

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jqr.core import checks, text
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_traced, namespace
-from jqr.core.labels import Label, canonical, distinct, in_order, meaning
+from jqr.core.labels import Label, canonical, distinct, in_order, meaning, warn_of_case
 from jqr.core.scaling import Scale, scale_of
 from jqr.io import documents
 from jqr.io.documents import Document
@@ -187,14 +187,15 @@ class Labels:
             labels = tuple(label for label in map(canonical, levels) if label is not None)
         if not labels or len(set(labels)) < len(labels):
             raise ValueError(f"{name} must have at least one label, and its levels must differ.")
+        warn_of_case(name, labels, labels)
         return replace(cls(np.zeros(0), labels, name, True).at(values), closed=closed)
 
     def at(self, new: ArrayLike) -> Self:
         """The same covariate with new values, coded by the same levels."""
         if is_traced(new):
             return replace(self, codes=self._traced_codes(jnp.asarray(new)))
-        found, index = distinct(self.name, new)
         known: dict[Label | None, int] = {label: code for code, label in enumerate(self.labels)}
+        found, index = distinct(self.name, new, known)
         if not known.keys() >= {*found} - {None}:  # Another spelling will do, if only one fits.
             meanings = Counter(map(meaning, self.labels))
             meant = {meaning(a): a for a in self.labels if meanings[meaning(a)] == 1}
@@ -205,6 +206,8 @@ class Labels:
                 f"{self.name} holds {text.listing(unknown)}, which the model does not know. "
                 f"It knows {text.listing(self.labels)}."
             )
+        if unknown:
+            warn_of_case(self.name, self.labels + unknown, unknown)
         known[None] = MISSING
         codes = np.array([known.get(label, UNSEEN) for label in found], np.int32)
         return replace(self, codes=codes[index])

@@ -1,10 +1,10 @@
+import gzip
 import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,10 +37,10 @@ def test_every_kind_of_file_gives_the_clean_result(expected):
     saved = DATA.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n")
     Path("saved.csv").write_bytes(f"\ufeffSurvey;;;;;\r\n\r\n{saved};;;;;\r\n".encode())
     DATA.to_csv("tabs.tsv", index=False, sep="\t")
-    duckdb.from_df(DATA).write_parquet("data.parquet")
+    DATA.to_parquet("data.parquet")
     for name in "clean.csv", "saved.csv", "tabs.tsv", "data.parquet":
         assert fit(name, "--output", "out.parquet") == 0
-        found = duckdb.read_parquet("out.parquet").df()
+        found = pd.read_parquet("out.parquet")
         np.testing.assert_allclose(found[["q0.2", "q0.8"]].T, expected.predict(), atol=1e-9)
 
 
@@ -73,6 +73,22 @@ def test_fit_save_and_predict_from_a_stream(expected, capsys, tmp_path):
 def test_other_methods(words, shown, capsys):
     assert run(["fit", "clean.csv", "y ~ u", "--tau", "0.5", *words.split()]) == 0
     assert shown in capsys.readouterr().out
+
+
+def test_predict_keeps_every_cell_of_a_published_file(expected):
+    expected.save("model.jqr")
+    rows = [[0.25, "b", 1, "a;=1", "mine", "-9"], [-9, "b", 2, "", "too", "x"]]
+    text = "Größe\n" + pd.DataFrame(rows).to_csv(index=False, header=False) + "\nSource: us\n"
+    Path("new.csv.gz").write_bytes(gzip.compress(text.encode("cp1252")))
+    names = ["Größe (m)", "g", "region", "note", "q0.2", "note"]
+    words = ["--encoding", "cp1252", "--missing=-9", "--output", "out.csv.gz", "--names", *names]
+    assert run(["predict", "model.jqr", "new.csv.gz", *words]) == 0
+    found = pd.read_csv("out.csv.gz", header=None, na_filter=False).to_numpy().tolist()
+    assert found[0] == [*names[:4], "q0.2 2", "note", "q0.2", "q0.8"]
+    assert found[1][:6] == ["0.25", "b", "1", "a;'=1", "mine", "-9"]
+    assert found[2] == ["-9.0", "b", "2", "", "too", "x", "", ""]
+    curves = expected.predict({"Größe (m)": 0.25, "g": "b", "region": 1})
+    np.testing.assert_allclose(np.array(found[1][6:], float), curves.ravel())
 
 
 def test_a_saved_local_fit_predicts():

@@ -3,13 +3,14 @@ import pytest
 
 from jqr.io.atomic import replacing
 from jqr.io.reading import read_sheet
+from jqr.io.sheet import ReadOptions
 from jqr.io.writing import write_table
 
 
 def read(tmp_path, text, decimal=None, spelling=None):
     path = tmp_path / "data [1].csv"
     path.write_bytes(text.encode())
-    sheet = read_sheet(path, ["x", "größe"], decimal, spelling)
+    sheet = read_sheet(path, ["x", "größe"], ReadOptions(decimal=decimal, date_format=spelling))
     return sheet.numbers("x", dates=True), sheet.numbers("größe")
 
 

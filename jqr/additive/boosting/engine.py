@@ -117,8 +117,8 @@ class Boosting(Engine):
         return BoostingDriver(task, self.rate, self.df, split, self.offset, self.scaled)
 
     @override
-    def with_columns(self, labels: Callable[[str], ArrayLike]) -> Self:
-        return replace(self, groups=labels(self.groups)) if isinstance(self.groups, str) else self
+    def with_columns(self, labels: Callable[[ArrayLike], ArrayLike]) -> Self:
+        return self if self.groups is None else replace(self, groups=labels(self.groups))
 
     @override
     def prepare(self, task: Task) -> Task:
