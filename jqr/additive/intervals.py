@@ -10,6 +10,7 @@ from jax.scipy.special import ndtri
 
 from jqr.additive.engine import Uncertainty
 from jqr.additive.marginal import fewest_clusters
+from jqr.additive.pooled.model import PooledModel
 from jqr.additive.prediction import NewRows, Predictions, on_atoms
 from jqr.additive.task import Task
 from jqr.core.arrays import constant, matmul
@@ -21,6 +22,7 @@ from jqr.linalg.design import Design
 from jqr.linalg.gram import quadratic_forms
 
 _DRAWS = 2000  # With this many, a simultaneous band's critical value is good to about 1.5%.
+_MOST_STRETCH = 1 / 3  # In the logarithm. Beyond it the unknown terms of third order matter.
 
 
 def _variance(design: Design, centre: Array | None, covariance: BlockMatrix) -> Array:
@@ -109,6 +111,17 @@ def half_widths(
     return half[:, :rows] * precision.cast(task.y_scale.unit)
 
 
+def _stretch(task: Task, model: PooledModel, design: Design, half: FloatArray) -> FloatArray:
+    """What multiplies a quantile's upper half-width, and divides its lower one.
+
+    Limits from order statistics are equally far from the level in probability, so they reach
+    further on the side where the density falls. This is that correction, to second order.
+    """
+    xp, scale = namespace(half), model.scale_at(design)[None, : half.shape[1]] * task.y_unit
+    logs = xp.nan_to_num(model.errors.decay(task.tau)[:, None] * half / (2 * scale))
+    return constant(xp.exp(xp.clip(logs, -_MOST_STRETCH, _MOST_STRETCH)))
+
+
 def limits(
     task: Task,
     theta: FloatArray,
@@ -132,7 +145,12 @@ def limits(
             * found.marginal_shift
             / fewest_clusters(task) ** 0.5,
         )
-    lower, upper = found.latent - half, found.latent + half
+    below = above = half
+    if task.loss.kinked and uncertainty.pooled is not None:
+        stretch = _stretch(task, uncertainty.pooled, rows.design(task), half)
+        least = 1 if simultaneous else 0  # A band's critical value is that of symmetric limits.
+        below, above = (half * xp.maximum(factor, least) for factor in (1 / stretch, stretch))
+    lower, upper = found.latent - below, found.latent + above
     if task.loss.kinked:
         # If all the rows could well lie on one side of the true curve, they set no limit there.
         weight, tau = task.problem.weight, task.tau[:, None]

@@ -60,6 +60,15 @@ def test_clusters_without_weight_change_no_limit():
     np.testing.assert_allclose(*limits, atol=1e-9)
 
 
+def test_limits_reach_further_where_the_density_falls():
+    x, y = curve()
+    fit = jqr.additive_quantile([terms.pspline(x)], y, [0.1, 0.9])
+    (lower, upper), band = fit.interval(), fit.interval(simultaneous=True)
+    ratio = (upper - fit.fitted) / (fit.fitted - lower)
+    assert (ratio[0] < 0.9).all() and (ratio[1] > 1.1).all()
+    assert (band[0] < lower).all() and (upper < band[1]).all()
+
+
 def test_a_limit_that_the_rows_cannot_give_is_infinite():
     y = np.random.default_rng(0).normal(size=20)
     lower, upper = jqr.fit("y ~ x", {"x": np.arange(20), "y": y}, [0.5, 0.95]).interval()

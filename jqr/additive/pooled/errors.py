@@ -86,6 +86,12 @@ class ErrorLaw(NamedTuple):
         bounded = xp.minimum((below + above) / 2, _GAP / 2 * xp.minimum(below, above))
         return xp.maximum(bounded, _LEAST_SLOPE)
 
+    def decay(self, tau: FloatArray) -> FloatArray:
+        """The rate at which the log density falls as the error rises, at each level's quantile."""
+        xp, levels = namespace(self, tau), [expit(logit(tau) + step) for step in (-1, 1)]
+        below, above = (xp.log(self.slope(level) / (level * (1 - level))) for level in levels)
+        return (above - below) / (2 * self.slope(tau))
+
     def correlations(
         self, loss: Loss, levels: "LevelLoss", tau: FloatArray, width: FloatArray
     ) -> FloatArray:

@@ -26,7 +26,7 @@ from jqr.terms.base import Term
 
 # The scale takes another scoring step if the last changed its logarithm by more than this, as a
 # root mean square. Weights that are wrong by less cost the location under 10% of its efficiency.
-_SCALE_CHANGE, _MOST_SCALE_STEPS = 0.15, 4
+_SCALE_CHANGE, _MOST_SCALE_STEPS = 0.15, 10
 _LAST_CHOICE = 3  # Bases are chosen again as the scale sheds their lack of fit, up to this round.
 _INTERPOLATED = 0.9  # A row with more leverage shows too little of its error to tell of the scale.
 _HIDDEN_SHARE = 0.5  # Of the typical residual. A rare event then weighs as a few rows, not as all.
