@@ -12,10 +12,21 @@ from jqr.core import checks
 from jqr.core.labels import canonical
 
 
+def is_from_pandas(column: Any) -> bool:
+    """Whether it is an Arrow array of periods or intervals, which only pandas can read."""
+    return getattr(getattr(column, "type", None), "extension_name", "").startswith("pandas.")
+
+
 def to_numpy(column: Any) -> np.ndarray:
     """Times with a zone come in UTC. Text comes as objects, among which a gap is None."""
+    if is_from_pandas(column):
+        column = column.to_pandas()
+    elif hasattr(getattr(column, "type", None), "index_type"):
+        column = column.cast(column.type.value_type)  # Arrow would give a null some label.
     series = nw.from_native(column, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
+        if series.implementation.is_polars() and "Int128" in str(column.dtype):  # NumPy has none.
+            return np.fromiter(series.to_list(), object)
         column = series.to_numpy()
         # If some integers are missing, the long ones would be rounded as floats.
         if column.dtype.kind == "f" and series.dtype.is_integer():
@@ -27,7 +38,9 @@ def to_numpy(column: Any) -> np.ndarray:
     if array.dtype.kind not in "OUT" or array.ndim > 1:
         return array
     own = np.asarray(column, object)  # In an array of strings, NaN has become "nan".
-    cells = (c if isinstance(c, str) or canonical(c) is not None else None for c in own)
+    cells = (
+        c if isinstance(c, (str, np.ndarray)) or canonical(c) is not None else None for c in own
+    )
     return np.fromiter(cells, object, len(own))
 
 

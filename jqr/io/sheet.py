@@ -102,6 +102,13 @@ class Sheet:
             self._cache[place] = self._read(self.columns[place])
         return self._cache[place]
 
+    def _named(self, name: str) -> TextColumn | np.ndarray:
+        own = self._content(self.find(name))
+        nested = {list, dict, set, np.ndarray}
+        if isinstance(own, np.ndarray) and (own.ndim > 1 or series.types(own) & nested):
+            raise ValueError(f"Column {name!r} holds lists or records. Give each row one value.")
+        return own
+
     def _is_total(self) -> np.ndarray:
         return np.isin(np.arange(self.length), self.totals)
 
@@ -122,7 +129,7 @@ class Sheet:
 
     def _spelled(self, name: str) -> TextColumn | np.ndarray:
         """A column's content. What is no number, date or duration in a frame is read as text."""
-        own = self._content(self.find(name))
+        own = self._named(name)
         if isinstance(own, TextColumn):
             return own
         typed = series.is_numeric(own) or own.dtype.kind == "M"
@@ -140,7 +147,8 @@ class Sheet:
                 own = own.times(kind) if timed else own.numbers()
             except cells.CellError as error:
                 place, reason = error.args
-                hint += " For dates, give --date-format." * (dates and kind == "labels")
+                if dates and kind in ("labels", "dates") and "--date-format" not in reason:
+                    hint += " For dates in another spelling, give --date-format."
                 row = place if self.rows is None else self.rows[place]
                 where, cell = f"{self.source}, column {name!r}, row {row}", raw[place].as_py()
                 raise ValueError(f"{where}: {cell.strip()[:80]!r} {reason}.{hint}") from None
@@ -150,7 +158,7 @@ class Sheet:
 
     def holds_labels(self, name: str) -> bool:
         """A frame's types say so. In a text file, words and codes such as 01 are labels."""
-        if isinstance(own := self._content(self.find(name)), np.ndarray):
+        if isinstance(own := self._named(name), np.ndarray):
             if (types := series.types(own)) == {bool} or self.levels(name) is not None:
                 return True
             if types == {str}:
@@ -174,7 +182,7 @@ class Sheet:
         """A column, with None or NaN where one is missing; or an `argument`, in the rows' order."""
         if not isinstance(name, str):
             return aligned(argument, name, self.index)
-        own = self._content(self.find(name))
+        own = self._named(name)
         return own.labels() if isinstance(own, TextColumn) else own
 
     def levels(self, name: str) -> Sequence[object] | None:

@@ -5,6 +5,7 @@ __lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from jqr.io import cells
+from jqr.io import cells, series
 from jqr.io.atomic import replacing
 from jqr.io.reading import COMPRESSED, STREAM
 
@@ -53,9 +54,14 @@ def _cell(value: object) -> str:
 
 
 def _cells(column: Any) -> Iterable[str]:
+    if series.is_from_pandas(column):
+        column = series.to_numpy(column)
     if not isinstance(column, np.ndarray):
         if not pa.types.is_timestamp(column.type) or column.type.tz:
-            return map(_cell, column.to_pylist())
+            with suppress(OverflowError):  # Python's dates end in 9999, and NumPy's go on.
+                return map(_cell, column.to_pylist())
+        if not pa.types.is_temporal(column.type):
+            raise ValueError(f"A column of {column.type} cannot be written as text. Write Parquet.")
         column = np.asarray(column)
     if column.dtype.kind != "M":
         return map(_cell, column.tolist())

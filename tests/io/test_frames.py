@@ -196,3 +196,25 @@ data = {"g": ["01", "02", "01", "02", None], "x": [0, 1, 2, 4, None], "y": [1, 3
 print(jqr.fit("y ~ g + x", data, loss="expectile").predict({"g": "01", "x": 3}).round(6))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[7.]\n"
+
+
+def test_a_gap_in_an_arrow_dictionary_is_missing():
+    column = pa.array(["a", None, "b"]).dictionary_encode()
+    for data in pa.table({"g": column}), pd.DataFrame({"g": pd.arrays.ArrowExtensionArray(column)}):
+        assert as_sheet(data).labels("g").tolist() == ["a", None, "b"]
+
+
+def test_integers_of_128_bits():
+    types = {"id": pl.Int128, "ids": pl.List(pl.Int128)}
+    data = {"y": [101, 203, 355, 659], "id": [1, 2, 2**100, None], "ids": [[1]] * 4}
+    sheet = as_sheet(pl.DataFrame(data, schema_overrides=types))
+    with pytest.warns(jqr.FitWarning, match="row 3"):
+        assert sheet.without_totals(["y"]).labels("id")[2] == 2**100
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table])
+@pytest.mark.parametrize("cells", [[[1], [2, 3]], [{"a": 1}, {"a": 2}]])
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ factor(x)"])
+def test_a_column_of_lists_is_refused(table, cells, formula):
+    with pytest.raises(ValueError, match="'x' holds lists"):
+        variable(formula, table({"x": cells}))

@@ -73,3 +73,12 @@ def test_the_name_gives_the_format(tmp_path):
     for name in "out.xlsx", "out.json", "out.csv.zip", "out.parquet.gz", "out.tar.gz":
         with pytest.raises(ValueError, match="does not write"):
             write_table(tmp_path / name, GIVEN)
+
+
+def test_dates_past_the_year_9999(tmp_path):
+    day = pa.array([2932897, None], pa.date32())
+    zoned = day.cast(pa.timestamp("ms", "UTC"))
+    write_table(tmp_path / "out.csv", [("day", day), ("zoned", zoned)])
+    assert (tmp_path / "out.csv").read_text() == "day,zoned\n10000-01-01,10000-01-01\n,\n"
+    with pytest.raises(ValueError, match="Parquet"):
+        write_table(tmp_path / "out.csv", [("days", pa.ListArray.from_arrays([0, 2], day))])
