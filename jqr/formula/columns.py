@@ -136,7 +136,8 @@ class CovariateReader:
         dates = self.encoding.dates
         values = self.sheet.numbers(column, dates=dates.get(column, True), hint=hint)
         if dates.setdefault(column, values.dtype.kind == "M") and values.dtype.kind != "M":
-            raise ValueError(f"{column} must hold dates, as it did in the fit.")
+            cure = " Give their spelling with --date-format." * (self.sheet.rows is not None)
+            raise ValueError(f"{column} must hold dates, as it did in the fit.{cure}")
         return values
 
     def levels(self, part: Part, values: np.ndarray) -> Levels:

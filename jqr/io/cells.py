@@ -59,13 +59,21 @@ def are_codes(cells: Iterable[str]) -> bool:
     return any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 
-def likely_decimal(cells: Collection[str], separator: str) -> str | None:
-    """The mark that a file's clear numbers and its separator point to, if they agree."""
-    readable = [{mark for mark in ".," if is_number(cell, mark)} for cell in cells]
-    points, commas = {"."} in readable, {","} in readable
-    if commas:
-        return "," if not points and separator != "," else None
-    return "." if points or separator != ";" else None
+def _clear_marks(cells: Collection[str]) -> set[str]:
+    readable = ("".join(mark for mark in ".," if is_number(cell, mark)) for cell in cells)
+    return {marks for marks in readable if len(marks) == 1}
+
+
+def likely_decimal(cells: Collection[str], used: Collection[str], separator: str) -> str | None:
+    """The mark that a file's clear numbers and its separator point to, if they agree.
+
+    Only the `used` cells can overrule the separator: elsewhere, 1.2 may number a section.
+    """
+    marks = _clear_marks(cells)
+    if not marks:
+        return None if separator == ";" else "."
+    trusted = {"," if separator == ";" else "."} | _clear_marks(() if separator == "," else used)
+    return marks.pop() if len(marks) == 1 and marks <= trusted else None
 
 
 def _holds(cells: Cells, marks: str) -> bool:
@@ -163,7 +171,11 @@ class TextColumn:
 
         if some and told and most(~np.isnat(dates.as_told(some, told))):
             return "dates"
+        if not plain and dates.are_fiscal_years(some):
+            return "labels"
         if some and not plain and most((re.fullmatch(dates.DIGITS, cell) for cell in some), 0.9):
+            return "numbers" if self._is_serial() else "dates"
+        if not plain and dates.are_months(some):
             return "dates"
         if most(map(is_number, some)):
             return "numbers"
@@ -191,11 +203,26 @@ class TextColumn:
             cells.filter(pc.starts_with(cells, "0")).unique().to_pylist()
         )
 
+    def _looks_grouped(self, cells: Cells) -> bool:
+        """No format for decimals writes both 12.500 and 987: it pads all with zeros, or none."""
+        if _clear_marks(self.sample) or pc.match_substring(cells, self.likely).false_count == 0:
+            return False
+        return bool(pc.match_substring_regex(cells, r"[.,]\d\d0$").true_count)
+
+    def _is_serial(self) -> bool:
+        """Whether digits such as 20240101 count on past the end of their only month."""
+        if len({cell.removesuffix(".0")[:-2] for cell in self.sample}) > 1:
+            return False
+        low, high = np.nanmin(self.floats[1]), np.nanmax(self.floats[1])
+        last = dates.readings(pa.array([f"{high:.0f}"]).to_pandas(), self.sample)
+        return low // 100 == high // 100 < 1e6 and all(np.isnat(own[0]) for own in last.values())
+
     def numbers(self) -> np.ndarray:
         """The mark in 1.234 or 1,234 is a decimal one if that is `likely`, and else in doubt."""
         cells, values = self.floats
         whole = np.isfinite(values).sum() + cells.null_count == len(cells)
-        if whole and ((self.likely and _holds(cells, self.likely)) or not _holds(cells, ".,")):
+        decimal = self.likely and _holds(cells, self.likely) and not self._looks_grouped(cells)
+        if whole and (decimal or not _holds(cells, ".,")):
             return values
         readings = [_floats(cells, mark) for mark in self.decimal or ".,"]
         return _agreed(cells, readings, "a number", "Name the decimal mark with --decimal")

@@ -18,6 +18,21 @@ DURATION = r"-?(\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|\d+:\d\d:\d\d(\.\d+)?|P(\d+D)?
 _CLOCK = r"[ T,]+\d\d?:\d\d.*"
 
 
+def are_months(cells: Sequence[str]) -> bool:
+    """Such as 01.2023. With no leading zero it takes three months, since 1.2023 may be a rate."""
+    months = {cell.partition(".")[0] for cell in cells}
+    clear = len(months) > 2 or any(month.startswith("0") for month in months)
+    return clear and all(re.fullmatch(rf"(0?[1-9]|1[0-2])\.{_YEAR}", cell) for cell in cells)
+
+
+def are_fiscal_years(cells: Sequence[str]) -> bool:
+    """Such as 2008-09 and 2009-10, where each year is followed by the next."""
+    return len(set(cells)) > 1 and all(
+        re.fullmatch(rf"{_YEAR}[-/]\d\d", cell) and (int(cell[:4]) + 1) % 100 == int(cell[5:])
+        for cell in cells
+    )
+
+
 def day_formats(cell: str) -> list[str]:
     """The ways to read a cell's date, apart from any time of day."""
     day = re.sub(_CLOCK, "", cell).title()
@@ -34,6 +49,10 @@ def day_formats(cell: str) -> list[str]:
 def _parsed(text: "pd.Series", way: str) -> np.ndarray:
     dates = pd.to_datetime(text.mask(text.isin(["now", "today"])), "coerce", utc=True, format=way)
     return np.asarray(dates.dt.tz_localize(None), "M8[us]")
+
+
+def _span(dates: np.ndarray) -> np.timedelta64:
+    return np.nanmax(dates) - np.nanmin(dates) if (dates == dates).any() else np.timedelta64(0, "D")
 
 
 def as_told(cells: "Sequence[str] | pd.Series", way: str) -> np.ndarray:
@@ -55,6 +74,10 @@ def readings(text: "pd.Series", some: Sequence[str]) -> dict[str, np.ndarray]:
         ways |= dict.fromkeys(["%d%m%Y", "%m%d%Y"] * (size == 8), f".*{_YEAR}")
         text = text.where(text.str.len() == size)  # pandas would read 2024131 as a date.
         return {way: _parsed(text.where(text.str.fullmatch(own)), way) for way, own in ways.items()}
+    if are_months(some):
+        return {"%m.%Y": _parsed(text, "%m.%Y")}
+    # pandas would take UTC+2 for two hours behind, as POSIX does.
+    text = text.str.replace(r" ?(?:UTC|GMT) ?([-+]|$)", r"\1", regex=True)
     formats = sorted({way for cell in some for way in day_formats(cell)})
     if not formats or 2 * sum(bool(re.fullmatch(ISO, cell)) for cell in some) > len(some):
         return {"ISO8601": _parsed(text.where(text.str.len() > len("2024.5")), "ISO8601")}
@@ -62,7 +85,14 @@ def readings(text: "pd.Series", some: Sequence[str]) -> dict[str, np.ndarray]:
     day = text.str.replace(_CLOCK, "", regex=True)
     clock = "1970-01-01 " + text.str.replace("^[^:]*([ T,]|$)", "", regex=True)
     time = _parsed(clock, "mixed") - np.datetime64(0, "us")
-    return {way: _parsed(day, way) + time for way in formats}
+    found = {way: _parsed(day, way) + time for way in formats}
+    # A short year may come first. That is rare without dashes, so there it must span less time.
+    for way in filter(re.compile(r"%[dm].%[dm].%y").fullmatch, formats):
+        rival = way[2].join(["%y", "%m", "%d"])
+        dates = _parsed(day, rival) + time
+        if way[2] == "-" or _span(dates) < _span(found[way]):
+            found[rival] = dates
+    return found
 
 
 def durations(text: "pd.Series") -> np.ndarray:

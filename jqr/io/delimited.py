@@ -34,7 +34,13 @@ def _check_quotes(content: bytes, separator: str) -> bytes:
     quoted, ends = '"(?:[^"]|"")*"', rf"{separator}\r\n"
     field = rf'(?:{quoted} *|(?: *[^ "{ends}][^{ends}]*)?| +)'
     fields = rf"^(?:{field}[{ends}])*"
-    if pc.match_substring_regex(pa.scalar(content, pa.large_binary()), f"{fields}{field}$").as_py():
+    whole = pa.scalar(content, pa.large_binary())
+    # Two ditto marks look like the quotes of one cell, which holds all that is between them.
+    between = rf'[{separator}][^"]*[\r\n](?:[^"]*[{separator}])?|[\r\n][^"]*[{separator}]'
+    between += r'|\t(?:[^"]*\t)?' * (separator == "\t")
+    if pc.match_substring_regex(whole, rf'{fields}"(?:{between})"(?:[{ends}]|$)').as_py():
+        raise ValueError('some cells are a lone ". Replace such ditto marks with their values')
+    if pc.match_substring_regex(whole, f"{fields}{field}$").as_py():
         return content
     tight = re.sub(rf"(?<![^{ends}]) *({quoted})".encode(), rb"\1", content)
     if tight != content:
@@ -109,6 +115,38 @@ def _data_rows(source: str, table: Any, header: list[str], spaced: bool) -> np.n
     return rows[rows < last[first]]
 
 
+def _second_header(table: Any, rows: np.ndarray, wanted: Sequence[str]) -> int | None:
+    """The first of the `rows` that names the columns again, soon after some that were skipped."""
+    names, after = set(map(heading, wanted)), np.flatnonzero(np.diff(rows) > 1)[:_MOST_NOTES]
+    near = rows[np.unique(np.minimum(after[:, None] + [1, 2, 3], len(rows) - 1))]
+    for at, row in zip(near, _rows(table, near), strict=True):
+        found = set(map(heading, row))
+        if names and names <= found and not any(map(cells.is_figure, found - names)):
+            return int(at)
+    return None
+
+
+def _shifted(body: bytes, rows: np.ndarray) -> np.ndarray:
+    """Which rows of aligned columns are blank under a name, and may have a space in a cell."""
+    none = np.zeros(len(rows), bool)
+    if b"  " not in body or b'"' in body or b"\t" in body:
+        return none
+    lines = pc.split_pattern(pa.array([body], pa.large_string()), "\n").values
+    names, lines = [name.span() for name in re.finditer(r"\S+", lines[0].as_py())], lines.take(rows)
+    tight = np.asarray(pc.match_substring_regex(lines, r"\S \S.*  \S|\S  .*\S \S"))
+    if not tight.any():
+        return none
+    under = (pc.ascii_trim_whitespace(pc.utf8_slice_codeunits(lines, *name)) for name in names)
+    blank = np.any([np.asarray(pc.equal(own, "")) for own in under], axis=0)
+    # The columns are aligned if a full row has each of its words under its own name.
+    words = zip(names, re.finditer(r"\S+", lines[blank.argmin()].as_py()), strict=False)
+    return (
+        blank
+        & tight
+        & all(word.start() < end and start < word.end() for (start, end), word in words)
+    )
+
+
 def _fixed_width(body: bytes, rows: np.ndarray, names: list[str]) -> tuple[Any, ...]:
     """The header and table, cut where every line has a space; or nothing, if that makes no sense.
 
@@ -128,9 +166,14 @@ def _fixed_width(body: bytes, rows: np.ndarray, names: list[str]) -> tuple[Any, 
 
 
 def read_delimited(
-    source: str, content: bytes, top: Header, wanted: Sequence[str], options: ReadOptions
+    source: str,
+    content: bytes,
+    top: Header,
+    wanted: Sequence[str],
+    options: ReadOptions,
+    grid: bool,
 ) -> Sheet:
-    """The table that starts at `top`."""
+    """The table that starts at `top`. In the `grid` of a workbook, no cell can have been split."""
     body, spaced, names = content[top.start :], top.separator == " ", list(options.names)
     header = names or top.cells
     header = header[: max(place + 1 for place, cell in enumerate(header) if cell)]
@@ -147,19 +190,33 @@ def read_delimited(
         raise ValueError(f"{source} cannot be read as CSV: {error}.") from None
     spelled = names or [column[0].as_py() or "" for column in table.columns[: len(header)]]
     rows = _data_rows(source, table, spelled, spaced)
+    if second := _second_header(table, rows, wanted):
+        raise ValueError(
+            f"{source}, row {second + top.line + 1} starts a second table. Give each table a file "
+            "or a sheet of its own."
+        )
     table = table[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else table.take(rows)
     ragged = np.zeros(len(rows), bool)
     if extra := table.columns[len(header) :]:
         ragged = np.asarray(pc.not_equal(_joined(extra), ""))
+    if not names and ragged.any():
+        quoted = body.startswith(b'"') and body.count(b'\n"') >= len(rows)
+        if grid:
+            header, ragged[:] = header + [""] * len(extra), False
+        elif quoted and ragged.all() and len(extra) == 1 and top.separator != ",":
+            header, ragged[:] = ["", *header], False  # R gives its row names no heading.
     reason = "more cells than the header has names. Name every column, and quote values that hold"
-    if spaced and (ragged := ragged | np.asarray(table[len(header) - 1].is_null())).any():
+    if spaced:
+        ragged |= np.asarray(table[len(header) - 1].is_null()) | _shifted(body, rows)
+    if spaced and ragged.any():
         reason = "too many or too few cells. Align the columns, or fill gaps and quote cells with"
         if cut := _fixed_width(body, rows, names):
             (header, table), ragged[:] = cut, False
     rows += top.line + 1
     if ragged.any():
         raise ValueError(f"{source}, row {rows[ragged.argmax()]} has {reason} the separator.")
-    some = {cell for row in _rows(table, np.arange(min(len(table), 200))) for cell in row}
+    head, asked = _rows(table, np.arange(min(len(table), 200))), set(map(heading, wanted))
+    used = {row[at] for at, name in enumerate(header) if heading(name) in asked for row in head}
     columns = [column.combine_chunks() for column in table.columns[: len(header)]]
-    likely = cells.likely_decimal(some, top.separator)
+    likely = cells.likely_decimal({cell for row in head for cell in row}, used, top.separator)
     return Sheet(source, header, columns, len(rows), rows, likely, options)

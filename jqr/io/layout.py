@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from jqr.core import checks
 from jqr.io import cells
 from jqr.io.sheet import heading
 
@@ -58,6 +59,15 @@ def _score(rows: list[list[str]], separator: str, names: set[str], width: int) -
     return found, split, words * (separator != " ")
 
 
+def _is_row(line: bytes, top: Header) -> bool:
+    """Whether the line has a figure under one of the names, as no title or comment has."""
+    row = [] if line.lstrip().startswith(b"#") else next(_records(line, 0, top.separator), [])
+    fits = top.separator != " " or len(row) == len(top.cells)
+    return fits and any(
+        cells.is_figure(cell) for name, cell in zip(top.cells, row, strict=False) if name
+    )
+
+
 def find_header(text: bytes, wanted: Sequence[str], width: int, separators: str) -> Header | None:
     """The first line that best shows the `wanted` names; or, given a `width`, that many cells."""
     names, best = set(map(heading, wanted)), None
@@ -66,6 +76,10 @@ def find_header(text: bytes, wanted: Sequence[str], width: int, separators: str)
         if best and most[:2] == (len(names), True) and number > best.line + _RIVALS:
             break
         shown = heading(line[0][:_LONGEST].decode(errors="ignore"))
+        rival = best if best and not width and best.found == len(names) > 0 else None
+        named = (re.search(rf"(?<!\w){re.escape(name)}(?!\w)", shown) for name in names)
+        if rival and _is_row(line[0], rival) and not all(named):
+            break  # The table has begun, and a later header is that of another.
         if best and (not shown or not (width or any(name in shown for name in names or [""]))):
             continue
         for separator in separators:
@@ -74,14 +88,21 @@ def find_header(text: bytes, wanted: Sequence[str], width: int, separators: str)
                 score = found, not line[0].lstrip(b' "').startswith((b"# ", b"##")), *signs
                 if best is None or (score > most and rows[0] != best.cells):
                     best, most = Header(found, separator, rows[0], number, line.start()), score
+        # Several lines of words under the names may be a glossary, or a table of labels.
+        if rival and rival is not best and rival.separator != " " and text[rival.start] != ord("#"):
+            between = text[rival.start : line.start()]
+            if len(list(islice(_records(between, 0, rival.separator), 3))) > 2:
+                checks.warn(
+                    f"Took row {number + 1} for the header, though row {rival.line + 1} fits."
+                )
     return best
 
 
 def first_note(head: list[list[str]], tail: list[list[str]]) -> int:
     """Where the footnotes begin in `tail`, which is the table's last rows, or else its length.
 
-    They lack numbers where the rows of the `head` have them. The first follows an empty row, or is
-    marked or wordy as no label of the table is.
+    They lack numbers where the rows of the `head` have them. The first follows an empty row, is
+    marked as no label of the table is, or starts with many words where a number belongs.
     """
     some = head[: min(5, 1 + len(head) // 3)]
     numeric = {at for row in some for at, cell in enumerate(row) if cells.is_figure(cell)}
@@ -107,6 +128,7 @@ def first_note(head: list[list[str]], tail: list[list[str]]) -> int:
                 break
         elif not numeric and (sum(map(bool, row)) > 1 or len(head[0]) == 1):
             break
+        wordy &= apart or (bool(label) and row.index(label) in numeric)
         if label not in cells.MISSING and (marked or wordy or (apart and numeric)):
             first = at
     return first

@@ -1,6 +1,6 @@
 """Reading a table from a file, by the format that its name gives."""
 
-__lazy_modules__ = ["pyarrow", "pyarrow.parquet", "python_calamine"]
+__lazy_modules__ = ["pandas", "pyarrow", "pyarrow.parquet", "python_calamine"]
 
 import bz2
 import csv
@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import python_calamine
@@ -52,7 +54,7 @@ def read_sheet(path: Path, wanted: Sequence[str], options: ReadOptions | None = 
     if width and not most:
         raise ValueError(f"No row of {source} has a cell for each of the {width} --names.")
     ((name, top),) = best.items()
-    return read_delimited(source, texts[name], top, wanted, options)
+    return read_delimited(source, texts[name], top, wanted, options, suffix in _WORKBOOKS)
 
 
 def _text(path: Path, source: str, options: ReadOptions) -> bytes:
@@ -114,10 +116,19 @@ def _sheets(path: Path, options: ReadOptions) -> dict[str, bytes]:
 
 def _parquet(path: Path, options: ReadOptions) -> Sheet:
     try:
+        schema = pyarrow.parquet.read_schema(path)
+        if any(b"pandas." in b"".join((field.metadata or {}).values()) for field in schema):
+            pa.array(pd.array([], "period[D]"))  # This teaches Arrow the types of pandas.
         with pyarrow.parquet.ParquetFile(path) as file:
             table = file.read()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
     if options.names:
         raise ValueError(f"--names is for a file with no header, and {path} names its columns.")
+    # pandas stores a RangeIndex as its limits, in notes that outlast a filter of the rows.
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] not in (None, *table.column_names):
+            values = np.arange(index["start"], index["stop"], index["step"])
+            if len(values) == len(table):
+                table = table.append_column(str(index["name"]), pa.array(values))
     return Sheet(str(path), table.column_names, table.columns, len(table), options=options)

@@ -1,5 +1,6 @@
 """Finding a row of totals by its values, so that the language of its label does not matter."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,16 +79,25 @@ def _marks(row: int, columns: Sequence[Any]) -> list[str]:
     return found
 
 
+def _step(values: np.ndarray) -> int:
+    """The greatest common divisor of whole numbers, by which a sum is likelier to hit one."""
+    values = values[np.isfinite(values)]
+    return 1 if (values % 1).any() else math.gcd(*map(int, values))
+
+
 def find(numeric: Sequence[np.ndarray], columns: Sequence[Any]) -> Totals | None:
     """The rows that are sums of the others in some `numeric` columns, if there are any.
 
-    Beside other numbers, one sum is not enough unless the row has a name or a gap in the `columns`.
+    Beside other numbers, one sum is not enough unless the row has a gap in the `columns`, or has a
+    name there and the values are not so round that they may add up by chance, as doses do.
     """
-    matches = [match for values in numeric if len(values) and (match := _match(values))]
-    for rows in sorted({rows for rows, _ in matches}, key=len, reverse=True):
-        chances, row = [chance for own, chance in matches if own == rows], rows[0]
-        if np.prod(chances) < (_AT_AN_END if row in (0, len(numeric[0]) - 1) else _INSIDE):
-            marks = _marks(row, columns)
-            if marks or len(chances) >= min(2, len(numeric)):
+    matches = [(*match, values) for values in numeric if len(values) and (match := _match(values))]
+    for rows in sorted({rows for rows, *_ in matches}, key=len, reverse=True):
+        chances, sums = zip(*(match[1:] for match in matches if match[0] == rows), strict=True)
+        limit = _AT_AN_END if rows[0] in (0, len(numeric[0]) - 1) else _INSIDE
+        if np.prod(chances) < limit:
+            marks = _marks(rows[0], columns)
+            named = marks and chances[0] * _step(sums[0]) < limit
+            if named or "" in marks or len(sums) >= min(2, len(numeric)):
                 return Totals(rows, marks[0] if marks else "")
     return None

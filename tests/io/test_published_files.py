@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,7 @@ import pytest
 import jqr
 from jqr.io import reading
 from jqr.io.sheet import ReadOptions
+from jqr.io.writing import write_table
 
 ROWS = "1,3\n2,5.5\n4,-9\n"
 EXPECTED = [[1, 2, 4], [3, 5.5, -9]]
@@ -65,6 +67,11 @@ def column(read, cells, **options):
         "site       x  z    y\nNew York   1  7    3\nRome       2     5.5\nOslo       4  8   -9\n",
         "site name  x    y\na          1    3\nb          2  5.5\nc          4   -9\n",
         "   x    y\n0  1    3\n1  2  5.5\n2  4   -9\n",
+        "# x year y\n  1 2020     3\n  2 2021   5.5\n4.0 2022    -9\n",
+        "x    year y\n   1 2020     3\n   2 2021   5.5\n4.00 2022 -9.00\n",
+        '"x" "y"\n"1" 1 3\n"2" 2 5.5\n"3" 4 -9\n',
+        '"g"\t"x"\t"y"\r\n"1"\t"a b"\t1\t3\r\n"2"\tNA\t2\t5.5\r\n"3"\t"c"\t4\t-9\r\n',
+        'g,x,y\n",",1,3\n"\na, b\n",2,5.5\n",c,",4,-9\n',
     ],
     ids=lambda text: text[:20],
 )
@@ -223,6 +230,11 @@ def test_a_leading_zero_makes_labels_unless_a_number_is_needed(read):
         ("31-JAN-24|01-FEB-24", "2024-01-31|2024-02-01"),
         ("1 May 2024|1 June 2024", "2024-05-01|2024-06-01"),
         ("May 1, 2024|Jun 1, 2024", "2024-05-01|2024-06-01"),
+        ("1/13/2024 10:00 UTC+2|1/14/2024 1:00 PM GMT-03:30", "2024-01-13T08|2024-01-14T16:30"),
+        ("2024-01-13 10:00:00 UTC|2024-01-14 10:00:00 UTC+2", "2024-01-13T10|2024-01-14T08"),
+        ("01.2023|12.2024", "2023-01|2024-12"),
+        ("1.2023|2.2023|12.2024", "2023-01|2023-02|2024-12"),
+        ("13/01/24|14/01/24|01/02/24", "2024-01-13|2024-01-14|2024-02-01"),
     ],
 )
 def test_dates(read, cells, expected):
@@ -276,3 +288,106 @@ def test_a_row_of_totals_is_named_and_read_as_missing(read, total, place):
     for values in sheet.numbers("x"), sheet.numbers("y"):
         assert np.flatnonzero(np.isnan(values)).tolist() == [place]
     assert sheet.labels("name")[place] is None and sheet.weights(None)[place] == 0
+
+
+@pytest.mark.parametrize("wanted", [("x", "y"), ("g",)])
+@pytest.mark.parametrize("name", ["in.csv", "in.txt", "in.xlsx"])
+def test_a_summary_below_the_table_does_not_replace_it(read, name, wanted):
+    rows = [["g", "x", "y"], *(["dog", at, at % 7] for at in range(30)), []]
+    rows += [["stat", "g", "x", "y"], ["mean", "a", 14.5, 16.4], ["sd", "a", 8.8, 8.9]]
+    text = "\n".join(("," if "csv" in name else " ").join(map(str, row)) for row in rows)
+    with pytest.raises(ValueError, match="row 33 starts a second table"):
+        read(workbook(data=rows) if "xlsx" in name else text, wanted, name)
+
+
+def test_words_above_a_second_header_are_not_skipped_in_silence(read):
+    with pytest.warns(jqr.FitWarning, match="row 5 for the header, though row 1"):
+        assert read("x,height\ny,weight\nz,age\n\nx,y,z\n1,2,3\n", ["x"]).length == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pos;x;y\n1.1;1;1.234\n1.2;2;987\n2.1;3;12.345\n",
+        "ids\tx\ty\n1,2\t1\t1,234\n3\t2\t987\n",
+        "x\ty\n1\t1.234\n2\t987\n3\t12.500\n",
+    ],
+)
+def test_a_mark_that_may_group_thousands_is_not_guessed(read, text):
+    with pytest.raises(ValueError, match=r"could be.*--decimal"):
+        read(text).numbers("y")
+
+
+@pytest.mark.parametrize("cells", ["1.234|987.000|12.500", "1.234|987|2.345", "0.234|987|12.500"])
+def test_three_decimals_between_tabs(read, cells):
+    sheet = read("x\ty\n" + "".join(f"1\t{cell}\n" for cell in cells.split("|")))
+    assert sheet.numbers("y").tolist() == list(map(float, cells.split("|")))
+
+
+@pytest.mark.parametrize("mark", "-/.")
+def test_a_short_year_may_come_first(read, mark):
+    cells = "24-01-01|24-01-28|24-03-28".replace("-", mark)
+    with pytest.raises(ValueError, match=r"could be.*--date-format"):
+        column(read, cells).numbers("x", dates=True)
+    sheet = column(read, cells, date_format=mark.join(["%y", "%m", "%d"]))
+    assert sheet.numbers("x", dates=True)[1] == np.datetime64("2024-01-28")
+
+
+def test_what_only_looks_like_dates(read):
+    for cells in "2008-09|2009-10|2011-12", "2010/11|2011/12|2012/13":
+        assert column(read, cells).holds_labels("x")
+    for values in range(20240101, 20240135), range(20230201, 20230230), [1.1923, 1.2024, 1.2011]:
+        sheet = column(read, "|".join(map(str, values)))
+        assert sheet.numbers("x", dates=True).tolist() == list(values)
+
+
+def test_an_unread_date_names_the_option(read):
+    with pytest.raises(ValueError, match=r"not a date like the others.*--date-format"):
+        column(read, "2024-01-13 10:00 h|2024-01-14 10:00 h").numbers("x", dates=True)
+
+
+@pytest.mark.parametrize("separator", "\t,|")
+@pytest.mark.parametrize("text", ['n,x\nA,1\n",3\n",4\nB,5\n', 'x,n\r\n1,A\r\n3,"\r\n4,"'])
+def test_ditto_marks_swallow_no_row(read, text, separator):
+    with pytest.raises(ValueError, match="ditto"):
+        read(text.replace(",", separator), ["x"])
+
+
+def test_a_label_with_a_space_does_not_fill_a_gap(read):
+    text = "site      x    y\nSite 1         3\nRome      2  5.5\nOslo      4   -9\n"
+    assert_clean(read(text), [[np.nan, 2, 4], EXPECTED[1]])
+    with pytest.raises(ValueError, match=r"row 3 has.*Align"):
+        read("site  x  y\nRome  2  5\nSite 1     3\nOslo  4  9\n")
+
+
+@pytest.mark.parametrize("last", ["San Juan de la Cruz de Tenerife,4,", "Rio de Janeiro,,"])
+def test_a_long_label_makes_no_footnote(read, last):
+    assert read(f"city,x,y\nOslo,1,700\nRome,2,2800\nBern,3,140\n{last}\n").length == 4
+
+
+@pytest.mark.parametrize("step", [25, 100, 1000])
+def test_round_doses_that_add_up_are_no_total(read, step):
+    rows = zip("ABCDE", [1, 2, 3, 4, 10], [3.1, 4.7, 5.2, 6.9, 8.8], strict=True)
+    sheet = read("g,x,y\n" + "".join(f"{g},{x * step},{y}\n" for g, x, y in rows))
+    assert sheet.without_totals(["x", "y"]).totals == ()
+
+
+def test_a_side_note_in_a_workbook_is_a_column_with_no_name(read):
+    rows = [["x", "y"], [1, 3], [2, 5.5, None, "check"], [4, -9]]
+    sheet = read(workbook(data=rows), name="in.xlsx")
+    assert_clean(sheet)
+    assert sheet.columns[-1].to_pylist() == [None, "check", None]
+
+
+def test_parquet_from_pandas(read, tmp_path):
+    months = pd.PeriodIndex(["2024-01", None, "2024-03"], freq="M")
+    data = {"x": months, "g": pd.Categorical(["a", None, "b"])}
+    frame = pd.DataFrame(data, pd.RangeIndex(2020, 2023, name="year"))
+    sheet = read(frame.to_parquet, name="in.parquet")
+    assert sheet.labels("g").tolist() == ["a", None, "b"]
+    np.testing.assert_array_equal(sheet.numbers("x", dates=True), months.to_timestamp())
+    for name in "out.csv", "out.parquet":
+        write_table(tmp_path / name, sheet.items())
+    written = (tmp_path / "out.csv").read_text()
+    assert written == "x,g,year\n2024-01,a,2020\n,,2021\n2024-03,b,2022\n"
+    assert pd.read_parquet(tmp_path / "out.parquet").x.dtype == months.dtype
