@@ -128,23 +128,26 @@ def _second_header(table: Any, rows: np.ndarray, wanted: Sequence[str]) -> int |
 
 def _shifted(body: bytes, rows: np.ndarray) -> np.ndarray:
     """Which rows of aligned columns are blank under a name, and may have a space in a cell."""
-    none = np.zeros(len(rows), bool)
+    blank = np.zeros(len(rows), bool)
     if b"  " not in body or b'"' in body or b"\t" in body:
-        return none
-    lines = pc.split_pattern(pa.array([body], pa.large_string()), "\n").values
-    names, lines = [name.span() for name in re.finditer(r"\S+", lines[0].as_py())], lines.take(rows)
-    tight = np.asarray(pc.match_substring_regex(lines, r"\S \S.*  \S|\S  .*\S \S"))
-    if not tight.any():
-        return none
-    under = (pc.ascii_trim_whitespace(pc.utf8_slice_codeunits(lines, *name)) for name in names)
-    blank = np.any([np.asarray(pc.equal(own, "")) for own in under], axis=0)
+        return blank
+    text = body.decode() + "\n"
+    codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)  # A byte for each character.
+    ends = np.flatnonzero(codes == ord("\n"))
+    names = list(re.finditer(r"\S+", text[: ends[0]]))
+    starts, ends = np.append(0, ends + 1)[rows], ends[rows]
+    for name in names:
+        empty = np.arange(len(rows))
+        for place in reversed(range(*name.span())):
+            empty = empty[codes[np.minimum(starts[empty] + place, ends[empty])] <= ord(" ")]
+        blank[empty] = True
     # The columns are aligned if a full row has each of its words under its own name.
-    words = zip(names, re.finditer(r"\S+", lines[blank.argmin()].as_py()), strict=False)
-    return (
-        blank
-        & tight
-        & all(word.start() < end and start < word.end() for (start, end), word in words)
-    )
+    full = text[starts[blank.argmin()] : ends[blank.argmin()]]
+    pairs = zip(names, re.finditer(r"\S+", full), strict=False)
+    blank &= all(word.start() < name.end() and name.start() < word.end() for name, word in pairs)
+    for at in np.flatnonzero(blank):
+        blank[at] = bool(re.search(r"\S \S.*  \S|\S  .*\S \S", text[starts[at] : ends[at]]))
+    return blank
 
 
 def _fixed_width(body: bytes, rows: np.ndarray, names: list[str]) -> tuple[Any, ...]:
