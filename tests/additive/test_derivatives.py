@@ -44,8 +44,9 @@ KINDS = {
 @pytest.mark.parametrize(
     ("kind", "x64"),
     [
-        *((kind, True) for kind in ("expectile", "exact", "smoothed")),
-        *(slow("loo", True), slow("reml", True), slow("expectile", False)),
+        ("expectile", True),
+        *(slow(kind, True) for kind in KINDS if kind != "expectile"),
+        slow("expectile", False),
     ],
 )
 def test_derivatives_match_finite_differences(kind, x64):
@@ -100,6 +101,7 @@ def test_a_float32_exact_fit_and_its_predictions_under_jit():
 @pytest.mark.parametrize(
     "tau", [[0.8, 0.2], [[0.6, 0.4], [0.4, 0.6]]], ids=["one level each", "two levels each"]
 )
+@pytest.mark.slow
 def test_stacked_fits_are_not_sorted_into_each_other(tau):
     def fit(y, tau):
         return jqr.additive_expectile([terms.pspline(DATA["x"])], y, tau, lambdas=1.0)

@@ -100,6 +100,7 @@ def test_mgcv_is_reproduced(shared, name, criterion):
     )
 
 
+@pytest.mark.slow
 def test_expected_shortfall_is_that_of_the_distribution():
     rng, alpha = np.random.default_rng(0), np.array([0.05, 0.5])
     x = rng.uniform(size=8000)

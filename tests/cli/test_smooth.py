@@ -28,6 +28,7 @@ def test_the_readme_command(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_groups_dates_and_intervals(tmp_path, capsys):
     x, y = wavy(200)
     days = np.datetime64("2020-01-01") + (900 * x).astype("m8[D]")

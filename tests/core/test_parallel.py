@@ -69,6 +69,7 @@ def test_two_processes_give_the_results_of_one():
     finish([start(2, address, str(rank)) for rank in range(2)])
 
 
+@pytest.mark.slow
 def test_each_series_gets_its_own_bandwidth():
     xs, ys = np.stack([wavy(150, seed) for seed in range(3)], axis=1)
     ys[1], ys[2, 100:] = ys[1] + np.sin(40 * xs[1]), np.nan

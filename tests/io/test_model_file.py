@@ -109,6 +109,7 @@ def test_a_new_process_gives_identical_answers(tmp_path):
     assert json.loads(printed) == fit.interval()[1].tolist()
 
 
+@pytest.mark.slow
 def test_a_batch_in_float32_keeps_its_predictions(tmp_path):
     x, y = jnp.asarray(DATA["x"]), jnp.asarray(DATA["y"])
     terms, lambdas = [jqr.terms.pspline(x, k=6, cyclic=0.7)], [[1.0], [2.0], [3.0]]
@@ -158,6 +159,7 @@ def test_format_1_keeps_its_predictions(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ANSWERS)
+@pytest.mark.slow
 def test_format_1_has_intervals_near_those_it_had(name):
     predicted, lower, upper = answers(jqr.load(FORMAT_1 / f"{name}.jqr"), name)
     _, old_lower, old_upper = np.array(ANSWERS[name])
@@ -165,6 +167,7 @@ def test_format_1_has_intervals_near_those_it_had(name):
     assert (abs(np.log((upper - lower) / (old_upper - old_lower))) < np.log(3)).all()
 
 
+@pytest.mark.slow
 def test_format_1_opens_whole():
     names = "exact", "gibbs", "boosting"
     exact, gibbs, boosted = models = [jqr.load(FORMAT_1 / f"{name}.jqr") for name in names]

@@ -29,7 +29,7 @@ def summary(function, arguments):
 
 
 @pytest.mark.parametrize("x64", [slow(False), True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["exact", slow("smoothed"), "expectile"])
 def test_derivatives_match_finite_differences(kind, x64):
     function, extra, names = KINDS[kind]
     base, rng = ARGUMENTS | extra, np.random.default_rng(0)
@@ -98,8 +98,9 @@ def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
 
 
 @pytest.mark.parametrize(
-    "tau", [[0.8, 0.2], slow([[0.5, 0.45], [0.45, 0.5]])], ids=["one level each", "two levels each"]
+    "tau", [[0.8, 0.2], [[0.5, 0.45], [0.45, 0.5]]], ids=["one level each", "two levels each"]
 )
+@pytest.mark.slow
 def test_stacked_fits_predict_as_each_does_alone(tau):
     ys, tau = np.stack([Y, Y + 10]), np.array(tau)
     alone = [jqr.local_quantile(X, y, own, 0.1) for y, own in zip(ys, tau, strict=True)]
@@ -119,6 +120,7 @@ def test_stacked_fits_predict_as_each_does_alone(tau):
         jax.tree.map(lambda values: np.moveaxis(values, 0, -1), fits).predict()
 
 
+@pytest.mark.slow
 def test_float32_is_kept_and_certified_in_a_large_sample():
     x, y = (values.astype(np.float32) for values in wavy(5000))
     tau, bandwidths = np.array([[0.05], [0.5]]), np.array([0.01, 0.3])
@@ -188,8 +190,9 @@ def test_the_automatic_fit_is_traceable_and_its_choice_is_constant():
 
 
 @pytest.mark.parametrize(
-    ("criterion", "options"), [slow("gcv", {"smoothing": 0.2}), ("cv", {"loss": "expectile"})]
+    ("criterion", "options"), [("gcv", {"smoothing": 0.2}), ("cv", {"loss": "expectile"})]
 )
+@pytest.mark.slow
 def test_criteria_have_gradients(criterion, options):
     def score(bandwidth):
         return jqr.bandwidth_score(
