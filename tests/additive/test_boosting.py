@@ -100,6 +100,7 @@ def test_cross_validation_with_every_kind_of_term(loss):
     assert (np.nanmin(grouped.path.held_out, 1) > 1.05 * np.nanmin(model.path.held_out, 1)).all()
 
 
+@pytest.mark.slow
 def test_stability_selection_finds_the_real_terms_within_its_bound():
     false = []
     for seed in range(3):

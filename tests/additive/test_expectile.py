@@ -51,6 +51,7 @@ def test_a_weight_of_two_is_two_rows():
     np.testing.assert_allclose(one.coefficients, two.coefficients, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_scores_match_their_definitions():
     design, penalty = dense(DATA, LAMBDAS)
     hat = design @ np.linalg.pinv(design.T @ design + 2 * penalty, 1e-12) @ design.T

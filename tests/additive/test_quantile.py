@@ -83,6 +83,7 @@ def test_a_constant_is_the_sample_quantile(y):
     np.testing.assert_allclose(found, np.quantile(y, tau, method="inverted_cdf"), atol=1e-14)
 
 
+@pytest.mark.slow
 def test_a_smoothed_fit_solves_its_equations_and_is_reproduced():
     tau = np.array([0.1, 0.7])
     fit = jqr.additive_quantile(mixed(DATA), DATA["y"], tau, smoothing=0.2)

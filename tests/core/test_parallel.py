@@ -84,6 +84,7 @@ def test_each_series_gets_its_own_bandwidth():
 @pytest.mark.parametrize(
     ("criterion", "wrap"), [("cv", lambda f: f), ("auto", lambda f: f), ("gcv", jax.jit)]
 )
+@pytest.mark.slow
 def test_scores_do_not_depend_on_the_chunks(criterion, wrap, monkeypatch):
     def scores(x, y):
         return jqr.select_bandwidth(x, y, [0.3, 0.6], criterion=criterion).scores

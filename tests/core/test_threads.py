@@ -54,6 +54,7 @@ def test_blas_threads_are_restored_when_fits_overlap():
     assert blas() == before
 
 
+@pytest.mark.slow
 def test_only_the_last_programs_are_kept():
     def programs_after(sizes):
         for size in sizes:

@@ -96,6 +96,7 @@ def test_scores_are_infinite_where_their_formula_fails():
         assert scores[0] == np.inf and np.isfinite(scores[1])
 
 
+@pytest.mark.slow
 def test_selection_is_the_same_under_jit():
     expected = jqr.select_bandwidth(X, Y, TAU, criterion="aicc")
     with jax.enable_x64(True):

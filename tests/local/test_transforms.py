@@ -67,8 +67,9 @@ def test_second_derivatives_inside_a_loop():
 
 @pytest.mark.parametrize(
     ("kind", "x64"),
-    [("exact", False), slow("expectile", True), slow("smoothed", False)],
+    [("exact", False), ("expectile", True), ("smoothed", False)],
 )
+@pytest.mark.slow
 def test_jit_and_vmap_in_both_orders_with_a_bad_member(kind, x64):
     function, extra, _ = KINDS[kind]
     xs, ys = np.stack([wavy(150, seed) for seed in range(3)], axis=1)
