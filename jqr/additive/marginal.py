@@ -62,14 +62,14 @@ def marginal_shifts(
     weight, clusters, shifts = problem.weight[:rows], fewest_clusters(task), []
     # The effects' variance is estimated too, which widens a new one's law to Student's t.
     widening = ((clusters + 1) / max(clusters - 3, 1)) ** 0.5
+    if model is not None:
+        typical = model.typical_scale(problem)
+        scales = [model.scale_at(own_design), model.scale_at(design)[: len(terms[0].missing())]]
     for tau, own in zip(task.tau, theta, strict=True):
         variances = [_added_variance(task, some, own) for some in (own_terms, terms)]
-        if model is None:
+        if model is None:  # Each fit then has one scale of its own.
             typical = robust_scale(problem.y - problem.design.times(own), problem.weight)
             scales = [typical] * 2
-        else:
-            typical = model.typical_scale(problem)
-            scales = [model.scale_at(own_design), model.scale_at(design)[: len(terms[0].missing())]]
         residual, risks, options = problem.y[:rows] - own_design.times(own), [], []
         for power in _POWERS[: 1 if model is None else None]:
             own_gain, gain = (

@@ -63,7 +63,7 @@ _CPU = (
 )
 # A step takes a GPU about as long for a thousand lanes as for one, and each turn of a loop waits
 # for the host. So it gets many lanes, and reads long windows in large blocks. These were tuned on
-# an H100, with experiments/device.py.
+# an H100, for the sweep of experiments/device.py alone.
 _GPU_LANES, _GPU_LANE_POINTS, _GPU_BLOCK = 1600, 2048, 8192
 
 
