@@ -79,6 +79,8 @@ def fitted(method, x, y):
     """The curves as (levels, rows), or None if a peer failed or was stopped at the limit."""
     if method == "jqr":
         return jqr.additive_quantile([jqr.terms.pspline(x)], y, LEVELS).predict()
+    if method == "distribution":
+        return jqr.additive_distribution([jqr.terms.pspline(x)], y).quantile(LEVELS)
     with tempfile.TemporaryDirectory() as folder:
         data, curves = Path(folder, "data.csv"), Path(folder, "curves.csv")
         np.savetxt(data, np.c_[x, y], delimiter=",", header="x,y", comments="")

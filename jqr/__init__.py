@@ -1,6 +1,12 @@
 """Exact, fast and differentiable quantile and expectile regression in JAX."""
 
-__lazy_modules__ = ["jqr.formula.fit", "jqr.formula.model", "jqr.formula.saving", "jqr.simulate"]
+__lazy_modules__ = [
+    "jqr.formula.distribution",
+    "jqr.formula.fit",
+    "jqr.formula.model",
+    "jqr.formula.saving",
+    "jqr.simulate",
+]
 
 from importlib import import_module
 from types import ModuleType
@@ -17,7 +23,10 @@ from jqr.additive.result import AdditiveFit
 from jqr.core.checks import FitWarning
 from jqr.core.expectiles import distribution_expectile, expectile
 from jqr.core.parallel import for_each
-from jqr.formula.fit import fit
+from jqr.distribution.fit import additive_distribution
+from jqr.distribution.result import DistributionFit
+from jqr.formula.distribution import Distribution
+from jqr.formula.fit import fit, fit_distribution
 from jqr.formula.model import Model
 from jqr.formula.saving import load
 from jqr.local.bandwidth.selection import Selection, bandwidth_score, select_bandwidth
@@ -28,6 +37,8 @@ from jqr.terms import Term
 __all__ = [
     "AdditiveFit",
     "Boosting",
+    "Distribution",
+    "DistributionFit",
     "Engine",
     "FitWarning",
     "Gibbs",
@@ -37,12 +48,14 @@ __all__ = [
     "Penalized",
     "Selection",
     "Term",
+    "additive_distribution",
     "additive_expectile",
     "additive_quantile",
     "bandwidth_score",
     "distribution_expectile",
     "expectile",
     "fit",
+    "fit_distribution",
     "for_each",
     "load",
     "local_expectile",

@@ -14,7 +14,7 @@ from jqr.additive.pooled.model import PooledModel
 from jqr.additive.prediction import NewRows, Predictions, on_atoms
 from jqr.additive.task import Task
 from jqr.core.arrays import constant, matmul
-from jqr.core.dispatch import FloatArray, Precision, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.core.losses import normal_quantile
 from jqr.core.parallel import each
 from jqr.linalg.blocks import BlockMatrix
@@ -25,7 +25,7 @@ _DRAWS = 2000  # With this many, a simultaneous band's critical value is good to
 _MOST_STRETCH = 1 / 3  # In the logarithm. Beyond it the unknown terms of third order matter.
 
 
-def _variance(design: Design, centre: Array | None, covariance: BlockMatrix) -> Array:
+def row_variance(design: Design, centre: Array | None, covariance: BlockMatrix) -> Array:
     """(z_i - centre)' V (z_i - centre) for each row."""
     variance = quadratic_forms(design, covariance)
     if centre is not None:
@@ -39,7 +39,7 @@ def _square_root(matrix: Array) -> Array:
     return matmul(vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :], vectors.mT)
 
 
-def _critical_value(
+def critical_value(
     design: Design, centre: Array | None, covariance: BlockMatrix, coverage: Array
 ) -> Array:
     """The quantile of the largest standardised error, by simulation with a fixed key.
@@ -48,7 +48,7 @@ def _critical_value(
     Ruppert, Wand and Carroll (2003), Semiparametric Regression, section 6.5.
     """
     independent = covariance._replace(cross=0 * covariance.cross)
-    deviation = jnp.sqrt(_variance(design, centre, independent))
+    deviation = jnp.sqrt(row_variance(design, centre, independent))
     root = independent._replace(
         core=_square_root(covariance.core), groups=_square_root(covariance.groups)
     )
@@ -73,13 +73,13 @@ def _half_widths(
 ) -> Array:
     """Half-widths of normal limits for (z_i - centre)' theta, of shape (rows,), for one fit."""
     critical, covariance = ndtri((1 + coverage) / 2), fit.covariance
-    variance = _variance(design, centre, covariance)
+    variance = row_variance(design, centre, covariance)
     if fit.relative is not None and scale is not None:
-        variance += scale**2 * _variance(design, centre, fit.relative)
+        variance += scale**2 * row_variance(design, centre, fit.relative)
         typical = jnp.exp(2 * jnp.log(scale).mean())
         covariance = covariance.plus(jax.tree.map(typical.__mul__, fit.relative))
     if simultaneous:
-        critical = jnp.maximum(critical, _critical_value(design, centre, covariance, coverage))
+        critical = jnp.maximum(critical, critical_value(design, centre, covariance, coverage))
     return critical * jnp.sqrt(variance)
 
 
@@ -122,6 +122,16 @@ def _stretch(task: Task, model: PooledModel, design: Design, half: FloatArray) -
     return constant(xp.exp(xp.clip(logs, -_MOST_STRETCH, _MOST_STRETCH)))
 
 
+def unbounded(task: Task, tau: FloatArray, coverage: FloatArray) -> tuple[BoolArray, BoolArray]:
+    """Whether all the rows could well lie above the true quantile, and whether all could below.
+
+    They then set no limit on that side.
+    """
+    weight = task.problem.weight
+    count, miss = weight.sum() ** 2 / (weight**2).sum(), 1 - coverage
+    return (1 - tau) ** count > miss, tau**count > miss
+
+
 def limits(
     task: Task,
     theta: FloatArray,
@@ -152,11 +162,6 @@ def limits(
         below, above = (half * xp.maximum(factor, least) for factor in (1 / stretch, stretch))
     lower, upper = found.latent - below, found.latent + above
     if task.loss.kinked:
-        # If all the rows could well lie on one side of the true curve, they set no limit there.
-        weight, tau = task.problem.weight, task.tau[:, None]
-        count, miss = weight.sum() ** 2 / (weight**2).sum(), 1 - coverage
-        lower, upper = (
-            lower - xp.where((1 - tau) ** count > miss, np.inf, 0),
-            upper + xp.where(tau**count > miss, np.inf, 0),
-        )
+        no_lower, no_upper = unbounded(task, task.tau[:, None], coverage)
+        lower, upper = lower - xp.where(no_lower, np.inf, 0), upper + xp.where(no_upper, np.inf, 0)
     return on_atoms(task, uncertainty.pooled, lower), on_atoms(task, uncertainty.pooled, upper)

@@ -28,7 +28,7 @@ def has_unseen(terms: Sequence[Term]) -> bool:
     return any(own is not None and (is_traced(own) or own.any()) for own in multipliers)
 
 
-def _added_variance(task: Task, terms: Sequence[Term], theta: FloatArray) -> FloatArray:
+def added_variance(task: Task, terms: Sequence[Term], theta: FloatArray) -> FloatArray:
     """That of the unseen effects in each row, for one fit."""
     pairs = zip((term.unseen() for term in terms), task.structure.places, strict=True)
     parts = [
@@ -66,7 +66,7 @@ def marginal_shifts(
         typical = model.typical_scale(problem)
         scales = [model.scale_at(own_design), model.scale_at(design)[: len(terms[0].missing())]]
     for tau, own in zip(task.tau, theta, strict=True):
-        variances = [_added_variance(task, some, own) for some in (own_terms, terms)]
+        variances = [added_variance(task, some, own) for some in (own_terms, terms)]
         if model is None:  # Each fit then has one scale of its own.
             typical = robust_scale(problem.y - problem.design.times(own), problem.weight)
             scales = [typical] * 2

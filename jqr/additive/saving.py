@@ -13,14 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jqr.additive.assembly import Place, Storage, Structure, as_slice, assemble_settled
+from jqr.additive.assembly import (
+    JoinCoordinates,
+    Place,
+    Storage,
+    Structure,
+    as_slice,
+    assemble_settled,
+)
 from jqr.additive.engine import Engine, Solution
 from jqr.additive.engines import ENGINES
 from jqr.additive.pooled import saving as pooled_saving
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
 from jqr.core.dispatch import Precision
-from jqr.core.losses import LOSSES
+from jqr.core.losses import LOSSES, Loss
 from jqr.io import documents
 from jqr.io.documents import Document
 from jqr.terms.base import Rows
@@ -37,10 +44,25 @@ def _basis(structure: Structure, place: Place) -> np.ndarray | None:
     return np.asarray(structure.transform[as_slice(place.columns), as_slice(place.coordinates)])
 
 
-def to_document(task: Task, solution: Solution, engine: Engine) -> Document:
-    """The model of kind "additive"."""
+def rows_to_document(task: Task) -> Document:
+    """The response, the weights, the clusters, and the terms with their bases."""
     if task.problem.y.ndim > 1:
         raise ValueError("These fits were stacked by vmap or for_each. Save them one at a time.")
+    structure = task.structure
+    return {
+        "response": documents.scaled(task.problem.y[: task.rows], task.y_scale),
+        "weights": {"values": task.problem.weight[: task.rows], "unit": task.weight_unit},
+        "cluster": None if task.cluster is None else task.cluster[: task.rows],
+        "terms": [
+            {**term_to_document(term), "basis": _basis(structure, place)}
+            for term, place in zip(structure.terms, structure.places, strict=True)
+        ],
+    }
+
+
+def to_document(task: Task, solution: Solution, engine: Engine) -> Document:
+    """The model of kind "additive"."""
+    rows = rows_to_document(task)
     kind, structure = documents.kind_of(ENGINES, engine, "engine"), task.structure
     by_term = map(structure.split, (solution.theta, solution.edf, solution.aliased))
     intercept, *estimates = (
@@ -51,27 +73,20 @@ def to_document(task: Task, solution: Solution, engine: Engine) -> Document:
     return {
         "kind": "additive",
         "loss": task.loss.name,
-        "response": documents.scaled(task.problem.y[: task.rows], task.y_scale),
-        "weights": {"values": task.problem.weight[: task.rows], "unit": task.weight_unit},
+        **rows,
         "tau": task.given_tau,
         "shape": list(task.batch),
         "valid": task.valid,
         "converged": solution.converged,
         "smoothing": solution.width,
         "lambdas_given": task.lambdas is not None,
-        "cluster": None if task.cluster is None else task.cluster[: task.rows],
         "pooled": None
         if task.pooled is None
         else pooled_saving.to_document(structure, task.pooled, task.rows),
         "intercept": intercept,
         "terms": [
-            {
-                **term_to_document(term),
-                "basis": _basis(structure, place),
-                **own,
-                "lambdas": lambdas[:, as_slice(place.penalties)],
-            }
-            for term, place, own in zip(structure.terms, structure.places, estimates, strict=True)
+            {**term, **own, "lambdas": lambdas[:, as_slice(place.penalties)]}
+            for term, place, own in zip(rows["terms"], structure.places, estimates, strict=True)
         ],
         "engine": {"kind": kind, **engine.to_document(task, solution)},
     }
@@ -144,52 +159,70 @@ def _check_rows(rows: Rows, place: Place, count: int) -> None:
         documents.indices(rows._asdict(), "index", *rows.value.shape, within=within)
 
 
-def from_document(document: Document) -> tuple[Task, Solution, Engine]:
-    """The inverse of `to_document`, in NumPy float64."""
-    engine_class = documents.look_up(ENGINES, document["engine"]["kind"], "engine")
-    loss = documents.look_up(LOSSES, document["loss"], "loss")
+def rows_from_document(
+    document: Document, loss: Loss
+) -> tuple[Task, JoinCoordinates, list[_ChangeOfBasis | None]]:
+    """From `rows_to_document`: a task at level 0.5, how to join its coordinates, and their changes."""
     y = documents.array(document["response"], "values", None)
     weight = documents.array(document["weights"], "values", len(y))
-    saved = document["terms"]
+    saved, changes = document["terms"], []
     # The ranges and levels are the file's, whatever this release would choose from the rows.
     structure, rows = assemble_settled([term_from_document(own, len(y)) for own in saved], weight)
-
-    batch = tuple(map(int, document["shape"]))
-    fits = math.prod(batch)
-    valid = documents.array(document, "valid", fits, dtype=bool)
-    changes, lambdas = [], [np.zeros((fits, 0))]
     for term, own, place in zip(saved, rows, structure.places, strict=True):
         _check_rows(own, place, len(y))
         changes.append(_change_of_basis(term, _basis(structure, place), own, len(place.columns)))
-        lambdas.append(documents.array(term, "lambdas", fits, len(place.penalties)))
-    given_tau = np.asarray(document["tau"], np.float64)
     task = Task(
         structure=structure,
         problem=Problem.of(structure, rows, y, weight, Precision.of([])),
         y_scale=documents.scale(document["response"]),
         weight_unit=documents.array(document["weights"], "unit"),
-        tau=np.where(valid, np.broadcast_to(given_tau, batch).ravel(), 0.5),
-        lambdas=np.hstack(lambdas) if document.get("lambdas_given") else None,
+        tau=np.array([0.5]),
+        lambdas=None,
         width=None,
-        valid=valid,
-        given_tau=given_tau,
+        valid=np.array([True]),
+        given_tau=np.array(0.5),
         cluster=None,
         pooled=None,
         departures=None,
         loss=loss,
         rows=len(y),
-        batch=batch,
+        batch=(),
     )
-
-    parts, join = [document["intercept"], *saved], partial(_join, structure, changes)
-    converted = map(partial(_edf_and_aliased, fits=fits), parts, [None, *changes])
-    edf, aliased = map(structure.joined, zip(*converted, strict=True))
     if document.get("cluster") is not None:
         codes = documents.indices(document, "cluster", len(y), within=range(len(y) + 1))
         task = replace(task, cluster=task.cluster_codes(codes, "cluster"))
+    return task, partial(_join, structure, changes), changes
+
+
+def from_document(document: Document) -> tuple[Task, Solution, Engine]:
+    """The inverse of `to_document`, in NumPy float64."""
+    engine_class = documents.look_up(ENGINES, document["engine"]["kind"], "engine")
+    loss = documents.look_up(LOSSES, document["loss"], "loss")
+    task, join, changes = rows_from_document(document, loss)
+    structure, saved, batch = task.structure, document["terms"], tuple(map(int, document["shape"]))
+    fits = math.prod(batch)
+    valid = documents.array(document, "valid", fits, dtype=bool)
+    lambdas = [np.zeros((fits, 0))]
+    for term, place in zip(saved, structure.places, strict=True):
+        lambdas.append(documents.array(term, "lambdas", fits, len(place.penalties)))
+    given_tau = np.asarray(document["tau"], np.float64)
+    task = replace(
+        task,
+        tau=np.where(valid, np.broadcast_to(given_tau, batch).ravel(), 0.5),
+        lambdas=np.hstack(lambdas) if document.get("lambdas_given") else None,
+        valid=valid,
+        given_tau=given_tau,
+        batch=batch,
+    )
+
+    parts = [document["intercept"], *saved]
+    converted = map(partial(_edf_and_aliased, fits=fits), parts, [None, *changes])
+    edf, aliased = map(structure.joined, zip(*converted, strict=True))
     if document.get("pooled") is not None:
-        model = pooled_saving.from_document(document["pooled"], structure, join, len(y), aliased[0])
-        task = replace(task, pooled=model.with_rows(len(y), len(task.problem.y)))
+        model = pooled_saving.from_document(
+            document["pooled"], structure, join, task.rows, aliased[0]
+        )
+        task = replace(task, pooled=model.with_rows(task.rows, len(task.problem.y)))
     engine, details = engine_class.from_document(document["engine"], task, join)
     solution = Solution(
         theta=join([documents.array(part, "coordinates", fits, None) for part in parts]),

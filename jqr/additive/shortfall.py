@@ -28,7 +28,7 @@ def expected_shortfall(
     """The terms' automatic quantile fit, less a positive multiple of each row's scale."""
     if task.loss.power != 2 or is_traced(task, alpha):
         raise ValueError('Expected shortfall needs loss="expectile", outside any JAX transform.')
-    alpha = checks.require("alpha", alpha, lambda a: (a > 0) & (a < 1), "strictly between 0 and 1")
+    alpha = checks.shares("alpha", alpha)
     shares, engine = np.asarray(alpha).ravel(), Penalized()
     task = replace(task, loss=QUANTILE, pooled=None, valid=np.array(True)).with_batch(shares)
     task = engine.prepare(task)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jqr.additive.assembly import Structure, assemble
 from jqr.additive.pooled.fitting import fit_pooled
 from jqr.additive.pooled.model import DepartureChoices, PooledModel
+from jqr.additive.pooled.roles import Roles
 from jqr.additive.problem import Problem
 from jqr.core import checks, text
 from jqr.core.alignment import aligned, index_of
@@ -159,7 +160,7 @@ class Task:
         structure, problem = self.problem.with_terms(self.structure, terms)
         return replace(self, structure=structure, problem=problem)
 
-    def with_pooled(self, *, adapts: bool) -> "Task":
+    def with_pooled(self, *, adapts: bool, roles: Roles | None = None) -> "Task":
         """With the pooled model, and if it `adapts` with the bases that it chose.
 
         All of it is constant under differentiation.
@@ -174,7 +175,7 @@ class Task:
             ready = [term.adaptable(weight, most) for term in fixed.structure.terms]
             fixed = fixed.with_margins([term.margins for term in ready])
         terms, model = fit_pooled(
-            fixed.structure, fixed.problem, self.cluster, loss=self.loss, adapts=adapts
+            fixed.structure, fixed.problem, self.cluster, loss=self.loss, adapts=adapts, roles=roles
         )
         task = self.with_margins([term.margins for term in terms]) if adapts else self
         return replace(task, pooled=model)
@@ -198,10 +199,11 @@ class Task:
         return namespace(codes).pad(codes, (0, len(weight) - self.rows))
 
 
-def _read_terms(terms: Terms) -> tuple[Term, ...]:
+def read_terms(name: str, terms: Terms) -> tuple[Term, ...]:
+    """Check the argument of this `name`."""
     terms = (terms,) if isinstance(terms, Term) else terms
     if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
-        raise ValueError("terms must be a list from jqr.terms, such as [jqr.terms.pspline(x)].")
+        raise ValueError(f"{name} must be a list from jqr.terms, such as [jqr.terms.pspline(x)].")
     return tuple(terms)
 
 
@@ -244,7 +246,7 @@ def read_task(
     cluster: ArrayLike | None = None,
 ) -> Task:
     """Check and standardise the arguments of `additive_quantile`, and assemble the model."""
-    terms, tau = _read_terms(terms), checks.levels(tau)
+    terms, tau = read_terms("terms", terms), checks.levels(tau)
     precision = Precision.of([y, *jax.tree.leaves(terms)], [weights, tau, lambdas, smoothing])
     index = index_of(y)
     names = text.unique_names(term.name for term in terms)

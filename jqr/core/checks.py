@@ -97,6 +97,10 @@ def levels(tau: ArrayLike) -> FloatArray:
     return require("tau", tau, lambda tau: (tau > 0) & (tau < 1), rule)
 
 
+def shares(name: str, values: ArrayLike) -> FloatArray:
+    return require(name, values, lambda v: (v > 0) & (v < 1), "strictly between 0 and 1")
+
+
 def positive(name: str, values: ArrayLike) -> FloatArray:
     return require(name, values, lambda v: (v > 0) & (v < np.inf), "positive and finite")
 

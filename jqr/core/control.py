@@ -43,6 +43,19 @@ def repeat[S](xp: ModuleType, count: int, body: Callable[[S], S], state: S) -> S
     return state
 
 
+def scan[S, A, R](
+    xp: ModuleType, body: Callable[[S, A], tuple[S, R]], state: S, items: A
+) -> tuple[S, R]:
+    """Carry the state through the items along their first axis, and stack what each gives."""
+    if xp is not np:
+        return lax.scan(body, state, items)
+    results = []
+    for at in range(len(jax.tree.leaves(items)[0])):
+        state, result = body(state, pick(items, at))
+        results.append(result)
+    return state, stacked(results)
+
+
 def map_alike[A, R](xp: ModuleType, function: Callable[[A], R], items: Sequence[A]) -> list[R]:
     """`function` of each item. In JAX, items of one structure and shape share one compiled loop."""
     if xp is np:

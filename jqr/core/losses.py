@@ -13,7 +13,7 @@ from typing import ClassVar, override
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import ndtri
+from jax.scipy.special import ndtr, ndtri
 from scipy import special
 
 from jqr.core import checks
@@ -34,6 +34,11 @@ def asymmetry[A: FloatArray](r: A, tau: FloatArray | float) -> A:
 def normal_density[A: FloatArray](z: A) -> A:
     """The standard normal density."""
     return namespace(z).exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+
+
+def normal_cdf[A: FloatArray](z: A) -> A:
+    """The standard normal distribution function."""
+    return namespace(z).asarray((special.ndtr if namespace(z) is np else ndtr)(z))
 
 
 def normal_quantile[A: FloatArray](p: A) -> A:

@@ -1,17 +1,17 @@
 """Calibration: whether a share tau of the rows lies below each curve, overall and in bins."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jqr.additive.result import AdditiveFit
 from jqr.core import checks
 from jqr.core.labels import folded
 from jqr.core.losses import Loss
 from jqr.formula.parsing import Formula
 from jqr.io.sheet import Sheet
-from jqr.terms import Labels
+from jqr.terms import Labels, Term
 
 # A residual below this share of the median one is a rounding error at an interpolated row.
 _ON_CURVE = 1e-9
@@ -57,9 +57,9 @@ def share_below(
         return ShareBelow(tau + excess / mass.sum(-1), excess / error)
 
 
-def own_covariate(fit: AdditiveFit, formula: Formula, name: str) -> np.ndarray:
+def own_covariate(terms: Sequence[Term], formula: Formula, name: str) -> np.ndarray:
     """A column of the fit's rows, from a term that holds it untransformed."""
-    for (first, *others), term in zip(formula.terms, fit.terms, strict=True):
+    for (first, *others), term in zip(formula.terms, terms, strict=True):
         if others or (term.reports_slopes and not first.column):
             continue
         given, named = first.arguments() if first.function else ([first], {})

@@ -95,10 +95,14 @@ def product_name(term: Product) -> str:
 
 @dataclass(frozen=True)
 class CovariateReader:
-    """A table, and the encoding by which it is read. What the encoding lacks is added to it."""
+    """A table, and the encoding by which it is read. What the encoding lacks is added to it.
+
+    `numeric` collects the columns that have been read as numbers or dates.
+    """
 
     sheet: Sheet
     encoding: ColumnEncoding = field(default_factory=ColumnEncoding)
+    numeric: set[str] = field(default_factory=set)
 
     def is_factor(self, part: Part) -> bool:
         """Whether this is factor(x), or a column of labels."""
@@ -112,6 +116,7 @@ class CovariateReader:
         """The labels, numbers or dates of a column or an expression, (rows,)."""
         if holds == "labels" or (holds == "either" and self.is_factor(part)):
             return self.sheet.labels(_label_column(part))
+        self.numeric.update(part.used_columns())
         if part.column is not None:
             hint = f" If it holds labels, write factor({part.column})." * (holds == "either")
             return self._numbers_or_dates(part.column, hint)

@@ -2,20 +2,24 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jqr.additive.engine import Engine
 from jqr.additive.engines import read_engine
 from jqr.additive.fit import fit_terms
+from jqr.additive.gibbs.engine import Gibbs
 from jqr.core import checks
 from jqr.core.losses import loss_named
+from jqr.distribution.fit import additive_distribution
 from jqr.formula import builders
+from jqr.formula.centiles import Columns
 from jqr.formula.columns import CovariateReader
+from jqr.formula.distribution import Distribution
 from jqr.formula.model import Model
-from jqr.formula.parsing import parse
-from jqr.io.sheet import Table, as_sheet
-from jqr.terms import Labels
+from jqr.formula.parsing import Formula, parse, parse_predictors
+from jqr.formula.rows import FitRows
+from jqr.io.sheet import Table
+from jqr.terms import Term
 from jqr.terms.mrf import Neighbours
 
 
@@ -58,21 +62,70 @@ def fit(
         >>> model.predict({"x": [10]}).round(6)
         array([21.])
     """
-    tau, parsed, sheet = checks.levels(tau), parse(formula), as_sheet(data)
-    if not sheet.length:
-        raise ValueError("The data have no rows.")
-    if neighbours is not None and not isinstance(neighbours, Mapping):
-        raise ValueError('neighbours must name its column, as in neighbours={"district": edges}.')
-    sheet = sheet.without_totals(parsed.columns())
-    y, reader = CovariateReader(sheet).response(parsed.response), CovariateReader(sheet)
+    tau, parsed = checks.levels(tau), parse(formula)
+    sheet, y, codes = FitRows.read(parsed, data, neighbours, cluster)
+    reader = CovariateReader(sheet)
     terms = builders.build(parsed, reader, neighbours or {})
-    codes = None
-    if cluster is not None:
-        codes = np.asarray(Labels.read("cluster", sheet.labels(cluster, "cluster")).codes)
-        if codes.shape != y.shape:
-            raise ValueError("cluster must have a label for each row.")
-        y, codes = np.where(codes < 0, np.nan, y), np.maximum(codes, 0)
     method = read_engine(method).with_columns(lambda own: sheet.labels(own, "groups"))
     weights = sheet.weights(weights)
     found = fit_terms(loss_named(loss), terms, y, tau, None, None, weights, method, codes)
     return Model(formula, found, reader.encoding, sheet.library)
+
+
+def fit_distribution(
+    formula: str,
+    data: Table,
+    *,
+    scale: str | None = None,
+    shape: str | None = None,
+    method: Gibbs | None = None,
+    neighbours: Mapping[str, Neighbours] | None = None,
+    weights: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
+) -> Distribution:
+    """Fit the whole distribution of a response given a table's columns, with no family to choose.
+
+    The model is that of `additive_distribution`.
+
+    Args:
+        formula: The response and the terms of its location, as for `fit`.
+        data, neighbours, weights, cluster: As for `fit`.
+        scale: The terms of the log scale, such as "s(age) + sex", or "1" for none. By default it
+            has the location's. Any that the data do not support shrink to nothing.
+        shape: Likewise the terms along which the errors' shape may vary; by default, the scale's.
+        method: `Gibbs()` to sample the location, the scale and a mixture for the errors.
+
+    Returns:
+        A `Distribution`, which gives quantiles, the cdf, z-scores, shortfalls and more.
+
+    References:
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> import numpy as np
+        >>> x = np.linspace(0, 1, 400)
+        >>> y = np.exp(2 * x + 0.3 * np.random.default_rng(0).normal(size=400))
+        >>> dist = fit_distribution("y ~ s(x)", {"x": x, "y": y})
+        >>> dist.quantile([0.1, 0.9], {"x": [0.5]}).round().ravel()
+        array([2., 4.])
+    """
+    formulas = parse_predictors(formula, scale, shape)
+    parsed = Formula.union(formulas)
+    sheet, y, codes = FitRows.read(parsed, data, neighbours, cluster)
+    reader, built = CovariateReader(sheet), dict[tuple[str, ...], Term]()
+    for own in formulas:
+        if not built.keys() >= set(own.spelled):
+            terms = builders.build(own, reader, neighbours or {})
+            built = dict(zip(own.spelled, terms, strict=True)) | built
+    location, of_scale, of_shape = ([built[key] for key in own.spelled] for own in formulas)
+    found = additive_distribution(
+        location,
+        y,
+        scale=of_scale,
+        shape=None if shape is None else of_shape,
+        method=method,
+        weights=sheet.weights(weights),
+        cluster=codes,
+    )
+    columns = Columns.of(sheet, parsed, reader.numeric, found.task.response()[1] > 0)
+    return Distribution(formula, scale, shape, found, reader.encoding, columns, sheet.library)

@@ -3,17 +3,16 @@
 __lazy_modules__ = ["jqr.plots.additive", "matplotlib.axes", "matplotlib.figure"]
 
 import os
-from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, override
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from jqr.additive import conformal
 from jqr.additive.boosting.path import Path
 from jqr.additive.engines import ENGINES
 from jqr.additive.gibbs.draws import Draws
@@ -21,13 +20,13 @@ from jqr.additive.result import AdditiveFit
 from jqr.core import checks
 from jqr.formula import calibration, effects, summary
 from jqr.formula.calibration import Residuals
-from jqr.formula.columns import ColumnEncoding, CovariateReader
+from jqr.formula.columns import ColumnEncoding
 from jqr.formula.parsing import Formula, parse
+from jqr.formula.rows import FittedFormula
 from jqr.io import documents, model_file
 from jqr.io.documents import Document
-from jqr.io.sheet import Sheet, Table, as_sheet, frame
+from jqr.io.sheet import Table, frame
 from jqr.plots.additive import EffectPanel, Polygons, check_panel_count, plot_effect, plot_effects
-from jqr.terms.base import Covariates
 
 
 def _of_fit(name: str) -> Any:
@@ -35,7 +34,7 @@ def _of_fit(name: str) -> Any:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Model:
+class Model(FittedFormula):
     """A fitted formula, as `jqr.fit` returns it.
 
     In every method, `new` is a frame or a dict of columns; by default, the rows of the fit. Arrays
@@ -46,6 +45,7 @@ class Model:
         fit: The `AdditiveFit` underneath, whose arrays the model also has.
         encoding: How each column is read.
         library: "pandas" or "polars", for the frames that the model returns.
+        offsets: What `calibrated` adds to each level, in each row's scale; or None.
 
     References:
         Kneib (2010), Semiparametric quantile and expectile regression.
@@ -61,6 +61,7 @@ class Model:
     fit: AdditiveFit
     encoding: ColumnEncoding
     library: str
+    offsets: np.ndarray | None = None
 
     tau = _of_fit("tau")
     fitted = _of_fit("fitted")
@@ -72,6 +73,7 @@ class Model:
     certificate = _of_fit("certificate")
 
     @property
+    @override
     def parsed(self) -> Formula:
         """The formula's response and terms."""
         return parse(self.formula)
@@ -109,28 +111,7 @@ class Model:
 
     def at_step(self, step: int) -> Self:
         """A boosted model as it stood after this many steps."""
-        return replace(self, fit=self.path.at_step(step))
-
-    def _sheet(self, new: Table) -> Sheet:
-        return replace(as_sheet(new), plain_numbers=self.encoding.plain_numbers)
-
-    def _at[R](self, new: Table | None, answer: Callable[[list[Covariates] | None], R]) -> R:
-        """The `answer` at the covariates of the new rows."""
-        if new is None:
-            return answer(None)
-
-        def at(sheet: Sheet) -> R:
-            reader = CovariateReader(sheet, deepcopy(self.encoding))
-            found = [reader.covariates(term) for term in self.parsed.terms]
-            return answer([own[0] if len(own) == 1 else tuple(own) for own in found])
-
-        return self._sheet(new).despite_totals(at, self.parsed.columns(response=False))
-
-    def _for_each_row(self, values: ArrayLike, new: Table | None) -> np.ndarray:
-        """A fit without terms cannot see how many new rows there are."""
-        if new is None or self.fit.terms:
-            return np.asarray(values)
-        return np.repeat(values, as_sheet(new).length, -1)
+        return replace(self, fit=self.path.at_step(step), offsets=None)
 
     def predict(
         self, new: Table | None = None, *, rearrange: bool = True, marginal: bool = False
@@ -139,8 +120,24 @@ class Model:
 
         With `marginal` they are over all values of the random effects, as for an unseen cluster.
         """
-        curves = self._at(new, partial(self.fit.predict, rearrange=rearrange, marginal=marginal))
-        return self._for_each_row(curves, new)
+        if self.offsets is None:
+            answer = partial(self.fit.predict, rearrange=rearrange, marginal=marginal)
+        else:
+            answer = partial(conformal.predict, self.fit, self.offsets, rearrange, marginal)
+        return self._for_each_row(self._at(new, answer), new)
+
+    def calibrated(self, held_out: Table) -> Self:
+        """The quantile model with conformal predictions, from rows that it has not seen.
+
+        A new row, exchangeable with those, is above the prediction of a level tau >= 1/2 with
+        probability at most 1 - tau, and below that of a lower level with probability at most tau.
+        Where the rows are too few to promise that, the prediction is infinite.
+
+        References:
+            Romano, Patterson and Candes (2019), Conformalized quantile regression.
+        """
+        sheet, y = self._with_response(held_out)
+        return replace(self, offsets=self._at(sheet, partial(conformal.offsets, self.fit, y)))
 
     def interval(
         self,
@@ -155,7 +152,11 @@ class Model:
             self.fit.interval, coverage=coverage, simultaneous=simultaneous, marginal=marginal
         )
         lower, upper = self._at(new, limits)
-        return self._for_each_row(lower, new), self._for_each_row(upper, new)
+        lower, upper = self._for_each_row(lower, new), self._for_each_row(upper, new)
+        if self.offsets is None:
+            return lower, upper
+        curves = self.predict(new, marginal=marginal)
+        return np.minimum(lower, curves), np.maximum(upper, curves)
 
     def expected_shortfall(self, alpha: ArrayLike, new: Table | None = None) -> np.ndarray:
         """The mean of the lowest share `alpha` of the response; see `AdditiveFit`'s."""
@@ -169,8 +170,8 @@ class Model:
             y, weight = self.fit.task.response()
             residual, used = y - self.predict(), weight > 0
         else:
-            sheet = self._sheet(new).without_totals(self.parsed.columns())
-            residual = CovariateReader(sheet).response(self.parsed.response) - self.predict(sheet)
+            sheet, y = self._with_response(new)
+            residual = y - self.predict(sheet)
             weight = sheet.weights(weights)
             missing = np.isnan(residual).reshape(self.tau.size, -1).any(0)
             used = np.asarray(checks.complete_rows(missing, weight))
@@ -217,7 +218,7 @@ class Model:
         if by is None:
             covariate = self.predict(new).reshape(self.tau.size, -1).mean(0)
         elif new is None:
-            covariate = calibration.own_covariate(self.fit, self.parsed, by)
+            covariate = calibration.own_covariate(self.fit.terms, self.parsed, by)
         else:
             covariate = calibration.new_covariate(new, by)
         loss = self.fit.task.loss
@@ -268,7 +269,9 @@ class Model:
     def to_document(self) -> Document:
         """The content of its model file."""
         return {
-            "kind": "formula",
+            # An earlier release, which would ignore the offsets, does not know this kind.
+            "kind": "formula" if self.offsets is None else "calibrated formula",
+            "offsets": self.offsets,
             "formula": self.formula,
             **self.encoding.to_document(),
             "library": self.library,
@@ -281,7 +284,10 @@ class Model:
         kinds = {"additive": AdditiveFit.from_document}
         fit = documents.look_up(kinds, document["fit"]["kind"], "kind of fit")(document["fit"])
         encoding = ColumnEncoding.from_document(document)
-        return cls(str(document["formula"]), fit, encoding, str(document["library"]))
+        offsets = None
+        if document.get("offsets") is not None:
+            offsets = documents.array(document, "offsets", *fit.tau.shape)
+        return cls(str(document["formula"]), fit, encoding, str(document["library"]), offsets)
 
     def __repr__(self) -> str:
         return summary.overview(self.formula, self.fit, self.residuals(), self.score())

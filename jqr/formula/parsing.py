@@ -11,7 +11,7 @@ import math
 import operator
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -135,6 +135,20 @@ class Formula:
         parts = [self.response] * response + [part for term in self.terms for part in term]
         return list(dict.fromkeys(name for part in parts for name in part.used_columns()))
 
+    @property
+    def spelled(self) -> list[tuple[str, ...]]:
+        """Each term's parts as text, by which it is known in another formula."""
+        return [tuple(map(str, term)) for term in self.terms]
+
+    @staticmethod
+    def union(formulas: Sequence["Formula"]) -> "Formula":
+        """The first one's response, and each different term of any of them once."""
+        terms: dict[tuple[str, ...], tuple[Part, ...]] = {}
+        for formula in formulas:
+            for key, term in zip(formula.spelled, formula.terms, strict=True):
+                terms.setdefault(key, term)
+        return Formula(formulas[0].response, tuple(terms.values()))
+
 
 def _tokens(text: str) -> tuple[str, tuple[str, ...]]:
     """The formula with its columns renamed v0, v1 and so on, and their real names."""
@@ -196,6 +210,22 @@ def parse(text: str) -> Formula:
     if not isinstance(text, str) or len(text) > _LONGEST:
         raise ValueError(f'The formula must be text like "y ~ s(x)", up to {_LONGEST:,} long.')
     return _parse(text)
+
+
+def parse_predictors(location: str, scale: str | None, shape: str | None) -> list[Formula]:
+    """A formula, and two right-hand sides. One that is None repeats the one before it."""
+    formulas = [parse(location)]
+    for name, terms in ("scale", scale), ("shape", shape):
+        if terms is None:
+            formulas.append(formulas[-1])
+            continue
+        if not isinstance(terms, str) or terms.rpartition("~")[0].strip():
+            raise ValueError(f'{name} must be the right side of a formula, such as "s(x)" or "1".')
+        try:
+            formulas.append(parse(f"y ~ {terms.rpartition('~')[2]}"))
+        except ValueError as error:
+            raise ValueError(f"In {name}: {error}") from None
+    return formulas
 
 
 @lru_cache(maxsize=128)

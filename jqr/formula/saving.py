@@ -4,16 +4,21 @@ import os
 from collections.abc import Callable
 
 from jqr.additive.result import AdditiveFit
+from jqr.distribution.result import DistributionFit
+from jqr.formula.distribution import Distribution
 from jqr.formula.model import Model
 from jqr.io import model_file
 from jqr.io.documents import Document
 from jqr.local.result import LocalFit
 
-type SavedModel = Model | AdditiveFit | LocalFit
+type SavedModel = Model | Distribution | AdditiveFit | DistributionFit | LocalFit
 
 # Model files hold these keys, so none of them may ever change.
 MODELS: dict[str, Callable[[Document], SavedModel]] = {
     "formula": Model.from_document,
+    "calibrated formula": Model.from_document,
+    "formula distribution": Distribution.from_document,
+    "distribution": DistributionFit.from_document,
     "additive": AdditiveFit.from_document,
     "local": LocalFit.from_document,
 }
@@ -26,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> SavedModel:
     so they improve with jqr. docs/model-file.md describes the format.
 
     Args:
-        path: A file from the `save` of a `Model`, an `AdditiveFit` or a `LocalFit`.
+        path: A file from the `save` of any of jqr's fits.
 
     Returns:
         An object of that class, with NumPy float64 arrays.

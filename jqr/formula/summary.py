@@ -8,6 +8,8 @@ import numpy as np
 from jqr.additive.result import AdditiveFit
 from jqr.core import text
 from jqr.core.dispatch import FloatArray
+from jqr.core.losses import normal_quantile
+from jqr.distribution.result import DistributionFit
 from jqr.formula.calibration import Residuals, share_below
 from jqr.formula.effects import grid_labels
 
@@ -107,3 +109,39 @@ def summary(heading: str, fit: AdditiveFit) -> Summary:
         lines += ["", *_estimates_table(float(fit.tau[level]), estimates, level)]
         lines += _terms_table(fit, notes, level)
     return Summary("\n".join(lines))
+
+
+def _transformation(fit: DistributionFit, y: str) -> str:
+    lower, upper = map(float, fit.origins)
+    parts = [f"log({y} {'-+'[lower < 0]} {abs(lower):.4g})"] * (lower > -np.inf)
+    parts += [f"- log({upper:.4g} - {y})"] * (upper < np.inf)
+    return " ".join(parts) or "none"
+
+
+def _support(fit: DistributionFit) -> str:
+    support, scale = fit.model.support, fit.task.y_scale
+    low, high = scale.undo(support.floor.value), scale.undo(-support.ceiling.value)
+    parts = [f"from {low:.6g} to {high:.6g}"]
+    atoms = np.unique(scale.undo(support.atoms.value))
+    if support.step > 0:
+        parts.append(f"in steps of {support.step * scale.unit:.6g}")
+    elif support.atoms.exist:
+        parts.append("with atoms at " + ", ".join(f"{own:.6g}" for own in atoms[atoms < np.inf]))
+    return ", ".join(parts)
+
+
+def of_distribution(heading: str, fit: DistributionFit, response: str) -> Summary:
+    """The heading, what was chosen for the response, and each term's degrees of freedom."""
+    errors = fit.model.law.quantile(normal_quantile(np.array([0.01, 0.25, 0.5, 0.75, 0.99])))
+    # A normal law's quartiles are 1.349 apart.
+    tails = (errors[[0, -1]] - errors[2]) * 1.349 / (errors[3] - errors[1])
+    lines = [
+        heading,
+        f"Transformation: {_transformation(fit, response)}",
+        f"Support: {_support(fit)}",
+        f"Errors: the 1% and 99% points are {tails[0]:.2f} and {tails[1]:.2f}; normal ones' are 2.33",
+        f"Mean CRPS: {fit.score():.4g}",
+    ]
+    edf = dict(zip(("edf of location", "of scale", "of shape"), np.round(fit.edf, 1), strict=True))
+    terms = ["", *text.table({"term": fit.task.structure.names, **edf})] if fit.terms else []
+    return Summary("\n".join([*lines, *terms]))

@@ -95,12 +95,12 @@ def _log_determinant_jvp(
     return _log_determinant_of(factor), factor.inverse().inner(*tangents)
 
 
-def find_aliased(gram: BlockMatrix, design: Design, penalty: Penalty) -> Array:
-    """Whether each coordinate is unpenalised, with a column that earlier such columns span."""
+def find_aliased(gram: BlockMatrix, design: Design, penalty: Penalty, held: Array) -> Array:
+    """Whether each coordinate is `held`, or is unpenalised and spanned by earlier free ones."""
     narrow, eps = design.transform.shape[1], jnp.finfo(gram.core.dtype).eps
-    unpenalised, diagonal = penalty.unpenalised[:narrow], gram.core.diagonal()[:narrow]
+    unpenalised, diagonal = (penalty.unpenalised & ~held)[:narrow], gram.core.diagonal()[:narrow]
     scale = jnp.where(unpenalised & (diagonal > 0), lax.rsqrt(diagonal), 0)
     correlation = gram.core[:narrow, :narrow] * scale[:, None] * scale[None]
     ridge = eps**_RIDGE_POWER * jnp.eye(narrow, dtype=scale.dtype)
     independent = cholesky(correlation + ridge).diagonal() ** 2 > eps**_ALIASED_POWER
-    return jnp.pad(unpenalised & ~independent, (0, design.shape.size - narrow))
+    return held | jnp.pad(unpenalised & ~independent, (0, design.shape.size - narrow))

@@ -179,7 +179,7 @@ def solve(
 
     def initialise(state: _AdditiveNewtonState, gram: BlockMatrix) -> tuple[Array, TuningState]:
         tuning = state.tuning.with_starting_lambdas(gram, penalty, settings)
-        return find_aliased(gram, design, penalty) | state.aliased, tuning
+        return find_aliased(gram, design, penalty, state.aliased), tuning
 
     def advance(state: _AdditiveNewtonState) -> _AdditiveNewtonState:
         residual = problem.residual(state.theta)

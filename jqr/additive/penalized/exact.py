@@ -121,7 +121,7 @@ def solve(problem: Problem, tau: Array, lambdas: Array) -> tuple[Solution, Array
     design, penalty, y, weight = problem = problem.with_banded_field()
     location, spread = location_and_spread(problem)
     eps, matrix = jnp.finfo(y.dtype).eps, gram(design, weight)
-    aliased = find_aliased(matrix, design, penalty)
+    aliased = find_aliased(matrix, design, penalty, jnp.zeros(design.shape.size, bool))
     bound = jnp.sqrt(matrix.diagonal() * weight.sum())
     program = QuadraticProgram(problem, tau, lambdas, aliased, spread, bound, jnp.zeros_like(bound))
 

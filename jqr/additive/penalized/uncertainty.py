@@ -39,7 +39,7 @@ _LEAST_RATIO, _MOST_RATIO = 0.2, 30  # Of a row's density or variance to the mea
 
 
 @dataclass(frozen=True)
-class _Context:
+class ErrorModel:
     """The rows over their scales, and their dependence."""
 
     task: Task
@@ -107,7 +107,7 @@ class _Context:
             score=root * score,
             lambdas=lambdas,
             bias=dispersion[:, None] * self.cluster_effect[regressor.term_of_penalty][None],
-            aliased=(ones * self.model.aliased[None]) > 0,
+            aliased=(ones * regressor.aliased[None]) > 0,
             inflation=ones * xp.sqrt(serial)[structure.term_of_coordinate][None],
         )
         return each(sandwich, (regressor.problem, self.cluster), fits)
@@ -191,7 +191,7 @@ def of_automatic(
     A level's score is the pooled model's plus independent noise, and only that noise is counted
     again for the departure (Hausman 1978).
     """
-    xp, context = task.precision.xp, _Context(task, model, cluster)
+    xp, context = task.precision.xp, ErrorModel(task, model, cluster)
     problem, departure = context.problem, solution.details.fitted
     width = solution.width / model.typical_scale(problem)
     levels = LevelLoss.of(model.errors, task.loss, task.tau, width)
@@ -223,7 +223,7 @@ def of_level(
     """The error of fits that were each made alone, at the solution's lambdas."""
     xp, model = task.precision.xp, task.pooled or task.with_pooled(adapts=False).pooled
     assert model is not None
-    context = _Context(task, model, cluster)
+    context = ErrorModel(task, model, cluster)
     problem, typical, edf = context.problem, model.typical_scale(task.problem), solution.edf.sum(1)
     width = (
         _POSTERIOR_WIDTH * best_width(model.errors, task.tau, edf)

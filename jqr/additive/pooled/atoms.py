@@ -24,6 +24,11 @@ _REACH = 0.1
 _GOLDEN = 2654435769  # 2^32 over the golden ratio. Its multiples fill an interval most evenly.
 
 
+def evenly_spread(rank: IntArray, dtype: np.dtype) -> FloatArray:
+    """A number in [0, 1] for each rank, such that any run of ranks fills that interval evenly."""
+    return (rank.astype(np.uint32) * np.uint32(_GOLDEN)).astype(dtype) / 2.0**32
+
+
 class Atoms(NamedTuple):
     """Each atom and its interval, in order, with repeats. Spare entries are infinite."""
 
@@ -44,9 +49,8 @@ class Atoms(NamedTuple):
 
     def spread(self, y: FloatArray, rank: IntArray) -> FloatArray:
         """The response with its atoms spread out, by each row's `rank` in a fixed order."""
-        uniform = (rank.astype(np.uint32) * np.uint32(_GOLDEN)).astype(y.dtype) / 2.0**32
         lower, upper = self.reach(constant(y))
-        return y + lower + uniform * (upper - lower)
+        return y + lower + evenly_spread(rank, y.dtype) * (upper - lower)
 
     def reach(self, y: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The ends of each row's interval, less its y. Both are 0 unless it is on an atom."""

@@ -10,6 +10,7 @@ from jqr.additive.pooled.atoms import Atoms, find_atoms
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw
 from jqr.additive.pooled.model import PooledModel, Predictor
 from jqr.additive.pooled.regression import ridge_terms
+from jqr.additive.pooled.roles import Roles
 from jqr.additive.pooled.scores import (
     LOCATION_WIDTHS,
     most_efficient,
@@ -39,6 +40,7 @@ class _Fitter:
 
     adapter: Adapter
     loss: Loss
+    roles: Roles | None
     least_scale: FloatArray
     hidden_noise: FloatArray | float  # By row: the most that an atom which is not spread can hide.
 
@@ -67,10 +69,11 @@ class _Fitter:
         xp, problem, weight = namespace(now), now.problem, now.problem.weight
         step = scale_step(self.error_sizes(now), weight, first=now.scale_change == np.inf)
         step = xp.where(now.leverage < _INTERPOLATED, step, 0)
-        regressor, old = (
-            now.model.regressor(now.structure, problem, ridge=True),
-            xp.log(now.model.scale),
-        )
+        if self.roles is None:
+            regressor = now.model.regressor(now.structure, problem, ridge=True)
+        else:
+            regressor = Roles.regressor(self.roles.scale, now.model, now.structure, problem)
+        old = xp.log(now.model.scale)
         fit = regressor.fit(regressor.mean_request(old + step, now.scale_ratio), self.loss)
         new = problem.within_used(fit.fitted)
         change = new - old - problem.mean(new - old)
@@ -89,6 +92,9 @@ class _Fitter:
         xp, model = namespace(now), now.model
         problem = now.problem.standardised(model.scale)
         regressor = model.regressor(now.structure, problem, ridge=False)
+        if self.roles is not None:
+            held = Roles.held(self.roles.location, now.structure)
+            regressor = regressor._replace(aliased=regressor.aliased | held)
         start = model.location.theta
         # From a poor start, Newton's method needs a loss that is smooth across the residuals.
         distance = problem.mean(xp.sqrt(abs(problem.y - problem.design.times(start)))) ** 2
@@ -158,7 +164,7 @@ class _Fitter:
     def finished(self, now: Round) -> PooledModel:
         errors, weight = now.errors(1), now.problem.weight
         return now.model._replace(
-            additive_scale=self.additive_scale(now),
+            additive_scale=0 * now.model.additive_scale if self.roles else self.additive_scale(now),
             leave_one_out=errors - now.errors(0),
             errors=ErrorLaw.of(errors, weight),
         )
@@ -174,7 +180,13 @@ def _atoms(structure: Structure, problem: Problem) -> tuple[Atoms | None, IntArr
 
 @portable
 def fit_pooled(
-    structure: Structure, problem: Problem, cluster: IntArray | None, *, loss: Loss, adapts: bool
+    structure: Structure,
+    problem: Problem,
+    cluster: IntArray | None,
+    *,
+    loss: Loss,
+    adapts: bool,
+    roles: Roles | None = None,
 ) -> tuple[tuple[Term, ...], PooledModel]:
     """Fit y = location(x) + scale(x) error, where both predictors have the model's terms.
 
@@ -183,6 +195,8 @@ def fit_pooled(
         cluster: Each row's, numbered from 0, if rows within a cluster may be dependent.
         loss: That of the fit to come. For quantiles the location is robust and atoms are spread.
         adapts: Whether to choose the splines' bases.
+        roles: The terms of each predictor, for a model of the whole distribution. That has no use
+            for the additive scale, which is left at 0.
 
     Returns:
         The terms with their bases, and the model in the coordinates of those.
@@ -231,6 +245,8 @@ def fit_pooled(
         new_dependence=flag,
     )
     adapter = Adapter(structure.terms, cluster, adapts)
-    fitter = _Fitter(adapter, loss, spread * eps**0.4, hidden_noise=(upper - lower) / 12**0.5)
+    fitter = _Fitter(
+        adapter, loss, roles, spread * eps**0.4, hidden_noise=(upper - lower) / 12**0.5
+    )
     end = while_loop(xp, fitter.unfinished, fitter.turn, first)
     return end.structure.terms, fitter.finished(end)

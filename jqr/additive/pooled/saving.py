@@ -47,18 +47,27 @@ def _law_from_document(document: Document) -> ErrorLaw:
     return ErrorLaw(quantiles, documents.array(document, "effective_rows"))
 
 
+def atoms_to_document(atoms: Atoms) -> Document:
+    return {
+        "values": atoms.value,
+        "lower": atoms.lower,
+        "upper": atoms.upper,
+        "has_least": bool(atoms.is_least),
+        "has_greatest": bool(atoms.is_greatest),
+    }
+
+
+def atoms_from_document(document: Document) -> Atoms:
+    ends = (documents.array(document, key, MOST_ATOMS) for key in ("values", "lower", "upper"))
+    flags = (documents.array(document, key, dtype=bool) for key in ("has_least", "has_greatest"))
+    return Atoms(*ends, *flags)
+
+
 def to_document(structure: Structure, model: PooledModel, rows: int) -> Document:
     """The model, without the padding of its rows."""
     model, atoms = model.with_rows(rows, rows), None
     if model.atoms is not None and model.atoms.exist:
-        atoms = {
-            "values": model.atoms.value,
-            "lower": model.atoms.lower,
-            "upper": model.atoms.upper,
-            "has_least": bool(model.atoms.is_least),
-            "has_greatest": bool(model.atoms.is_greatest),
-            "ranks": model.rank,
-        }
+        atoms = atoms_to_document(model.atoms) | {"ranks": model.rank}
     return {
         "atoms": atoms,
         "location": predictor_to_document(structure, model.location),
@@ -79,9 +88,7 @@ def from_document(
     """The inverse of `to_document`."""
     atoms = rank = None
     if (saved := document["atoms"]) is not None:
-        ends = (documents.array(saved, key, MOST_ATOMS) for key in ("values", "lower", "upper"))
-        flags = (documents.array(saved, key, dtype=bool) for key in ("has_least", "has_greatest"))
-        atoms = Atoms(*ends, *flags)
+        atoms = atoms_from_document(saved)
         rank = documents.array(saved, "ranks", rows, dtype=np.int32)
     return PooledModel(
         atoms=atoms,

@@ -1,0 +1,31 @@
+"""Which of a model's terms enter each of its predictors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jqr.additive.assembly import Structure
+from jqr.additive.pooled.model import PooledModel
+from jqr.additive.pooled.regression import Regressor
+from jqr.additive.problem import Problem
+
+
+class Roles(NamedTuple):
+    """The terms of each predictor, counted from 1. All share one design, with the rest held at 0."""
+
+    location: tuple[int, ...]
+    scale: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def held(terms: tuple[int, ...], structure: Structure) -> np.ndarray:
+        """Whether each coordinate is neither the intercept nor one of the `terms`'."""
+        return ~np.isin(structure.term_of_coordinate, (0, *terms))
+
+    @staticmethod
+    def regressor(
+        terms: tuple[int, ...], model: PooledModel, structure: Structure, problem: Problem
+    ) -> Regressor:
+        """For a predictor of these `terms`, each of which can shrink to nothing."""
+        regressor = model.regressor(structure, problem, ridge=True)
+        return regressor._replace(aliased=Roles.held(terms, structure))

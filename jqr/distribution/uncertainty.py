@@ -1,0 +1,147 @@
+"""Confidence limits for the true quantiles, from the errors of each stage of the fit.
+
+They are found for T(y), where those errors are nearest to normal, and then mapped back.
+"""
+
+import os
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqr.additive import intervals
+from jqr.additive.marginal import fewest_clusters
+from jqr.additive.penalized.uncertainty import ErrorModel
+from jqr.additive.pooled.roles import Roles
+from jqr.additive.pooled.scores import scale_step
+from jqr.additive.task import Task
+from jqr.core.arrays import concatenated, pick
+from jqr.core.dispatch import FloatArray, namespace
+from jqr.core.losses import QUANTILE, normal_density, normal_quantile
+from jqr.core.parallel import each
+from jqr.distribution import shape as shapes
+from jqr.distribution.model import Conditional, DistributionModel
+from jqr.linalg.blocks import BlockMatrix
+from jqr.linalg.design import Design
+
+# The location and the scale already count much of a shape step's noise. This share is its own; see
+# experiments/distribution_coverage.py.
+_SHAPE_SHARE = float(os.environ.get("SH", 0.3))
+_NUDGE = 0.01  # The change of a step's effect over which its derivative is taken.
+
+
+class Covariances(NamedTuple):
+    """Those of the location, the log scale, and then each step of the shape, on a first axis.
+
+    Attributes:
+        matrices: Of the error in each one's coordinates.
+        centres: (predictors, coordinates). The mean row of a step, whose constant is the law's.
+        noise: (2,). The variance of one row's estimate of the location and of the log scale.
+    """
+
+    matrices: BlockMatrix
+    centres: FloatArray
+    noise: FloatArray
+
+
+@jax.jit
+def _mean_row(design: Design, weight: Array) -> Array:
+    return design.transpose_times(weight / weight.sum())
+
+
+def covariances(task: Task, model: DistributionModel, roles: Roles) -> Covariances:
+    """For a task whose y is T(y)."""
+    pooled, structure, problem = model.pooled, task.structure, task.problem
+    xp, context = namespace(problem), ErrorModel(task, pooled, task.cluster)
+    scale_errors = scale_step(context.errors, problem.weight, first=xp.asarray(False))
+    parts = [
+        (context.regressor(context.problem, ridge=False), pooled.location, context.location_errors),
+        (roles.regressor(roles.scale, pooled, structure, problem), pooled.log_scale, scale_errors),
+    ]
+    if model.shape is not None:
+        regressor, errors = roles.regressor(roles.shape, pooled, structure, problem), context.errors
+        for step, (side, effect) in enumerate(
+            zip(shapes.SIDES, model.shape.effects(problem.design), strict=True)
+        ):
+            pivot, side = model.shape.pivot[step], task.precision.cast(side)
+            errors = shapes.moved(errors, pivot, side, -effect)
+            own, (y, settings) = shapes.step_regression(regressor, errors, pivot, side)
+            point = y - settings.control.theta[0], settings.tau, settings.width
+            scores = QUANTILE.score(*point) / own.problem.mean(QUANTILE.curvature(*point))
+            parts.append(
+                (own, pick(model.shape.predictor, step), scores - own.problem.mean(scores))
+            )
+    weights = xp.stack([regressor.problem.weight for regressor, _, _ in parts])
+    is_step = np.arange(len(parts))[:, None] > 1
+    return Covariances(
+        matrices=concatenated([context.of_predictor(*part) for part in parts]),
+        centres=xp.where(is_step, each(_mean_row, (problem.design,), weights), 0),
+        noise=xp.stack([problem.mean(errors**2) for _, _, errors in parts[:2]]),
+    )
+
+
+@partial(jax.jit, static_argnames=("simultaneous",))
+def _variance_and_critical(
+    design: Design, coverage: Array, predictor: tuple[BlockMatrix, Array], *, simultaneous: bool
+) -> tuple[Array, Array]:
+    matrix, centre = predictor
+    critical = jnp.asarray(normal_quantile((1 + coverage) / 2))
+    if simultaneous:
+        critical = jnp.fmax(critical, intervals.critical_value(design, centre, matrix, coverage))
+    return intervals.row_variance(design, centre, matrix), critical
+
+
+def row_variances(
+    found: Covariances, design: Design, coverage: FloatArray, simultaneous: bool
+) -> tuple[FloatArray, FloatArray]:
+    """Each predictor's variance, (predictors, rows), and its critical value."""
+    shared, batch = (design.padded(), coverage), (found.matrices, found.centres)
+    variances, critical = each(_variance_and_critical, shared, batch, simultaneous=simultaneous)
+    return variances[:, : design.dense.shape[1]], critical
+
+
+def limits(
+    task: Task,
+    found: Covariances,
+    rows: Conditional,
+    design: Design,
+    tau: FloatArray,
+    coverage: FloatArray,
+    simultaneous: bool,
+) -> tuple[FloatArray, FloatArray]:
+    """At a vector of levels, as (levels, rows) in standard units."""
+    xp, model, tau = namespace(rows, tau), rows.model, tau[:, None]
+    variances, critical = row_variances(found, design, coverage, simultaneous)
+    critical, z = critical[:2].max(), normal_quantile(tau)
+    errors = rows.errors(z)
+    relative = errors**2 * variances[1][None]
+    for step in range(len(variances) - 2):
+        nudge = (_NUDGE * (np.arange(len(variances) - 2) == step)[:, None]).astype(errors.dtype)
+        slope = (rows._replace(effects=rows.effects + nudge).errors(z) - errors) / _NUDGE
+        relative = relative + _SHAPE_SHARE * slope**2 * variances[2 + step][None]
+
+    # The law's error is that of a sample quantile, less what the location and the scale account for.
+    in_score = tau * (1 - tau) / normal_density(z) ** 2
+    counted = (found.noise[0] + model.law.quantile(z) ** 2 * found.noise[1]) / model.law.slope(
+        z
+    ) ** 2
+    count = model.pooled.errors.rows / model.pooled.design_effect[0]
+    of_law = xp.maximum(in_score - counted, 0) / count
+    if rows.is_marginal is not None:
+        of_law = xp.where(rows.is_marginal[None], in_score / fewest_clusters(task), of_law)
+
+    centre, half = (
+        rows.transformed(z),
+        critical * (variances[0][None] + rows.scale[None] ** 2 * relative) ** 0.5,
+    )
+    ends = []
+    for sign, unbounded in zip((-1, 1), intervals.unbounded(task, tau, coverage), strict=True):
+        moved = rows.transformed(z + sign * critical * of_law**0.5) - centre
+        bound = model.support.floor.value if sign < 0 else -model.support.ceiling.value
+        ends.append(
+            xp.where(unbounded, bound, rows.observed(centre + sign * xp.hypot(half, moved)))
+        )
+    return ends[0], ends[1]
