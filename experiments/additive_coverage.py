@@ -13,9 +13,11 @@ from report import table
 import jqr
 from jqr.simulate import CURVES, ERRORS, SCALES, LocationScaleModel
 
+FORMULA = "y ~ s(a) + s(b)"
 ENGINES = {
     "expectile": ("expectile", None, [0.05, 0.5, 0.95], 100),
     "quantile": ("quantile", None, [0.1, 0.5, 0.9], 100),
+    "distribution": ("quantile", "distribution", [0.1, 0.5, 0.9], 100),
     "gibbs": ("quantile", jqr.Gibbs(draws=300, warmup=100, chains=1), [0.1, 0.5, 0.9], 40),
     "plain gibbs": ("quantile", jqr.Gibbs(300, 100, 1, posterior="plain"), [0.1, 0.5, 0.9], 20),
     "boosting": ("quantile", jqr.Boosting(), [0.1, 0.5, 0.9], 6),
@@ -39,9 +41,11 @@ def row(engine, noise, seed, repeats):
     hits, samples = [], samples * repeats
     for x, y in (model.sample([seed, k]) for k in range(samples)):
         data = {"a": x[:, 0], "b": x[:, 1], "y": y}
-        fit = jqr.fit("y ~ s(a) + s(b)", data, levels, loss=loss, method=method)
+        if method == "distribution":
+            lower, upper = jqr.fit_distribution(FORMULA, data).interval(levels)
+        else:
+            lower, upper = jqr.fit(FORMULA, data, levels, loss=loss, method=method).interval()
         truth = np.array([getattr(model, loss)(x, tau) for tau in levels])
-        lower, upper = fit.interval()
         inside = (lower <= truth) & (truth <= upper)
         hits.append([inside.mean(1), inside[:, x[:, 0] > 0.5].mean(1)])
     return [engine, noise, samples, *(f"{a:.1%} ({b:.1%})" for a, b in np.mean(hits, 0).T)]

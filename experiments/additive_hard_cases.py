@@ -218,12 +218,20 @@ class Figures(NamedTuple):
         return self.miss <= self.limit and self.cover >= 0.85 and self.width <= 2.5
 
 
+def fitted(case, data, method):
+    """The curves and their limits, by an engine of `jqr.fit` or by "distribution"."""
+    if method == "distribution":
+        dist = jqr.fit_distribution(case.formula, data, cluster=case.cluster)
+        return dist.quantile(case.tau), *dist.interval(case.tau)
+    options = {"loss": case.loss, "cluster": case.cluster, "method": method}
+    model = jqr.fit(case.formula, data, case.tau, **options)
+    return model.predict(), *model.interval()
+
+
 def by_third(case, rng, method):
     """The miss, cover, width and absolute error of one sample, as (4, levels, thirds)."""
     data = {"y": case.quantile(rng.uniform(size=len(case.data["x"])))} | case.data
-    options = {"loss": case.loss, "cluster": case.cluster, "method": method}
-    model = jqr.fit(case.formula, data, case.tau, **options)
-    curves, (lower, upper), tau = model.predict(), model.interval(), np.c_[list(case.tau)]
+    (curves, lower, upper), tau = fitted(case, data, method), np.c_[list(case.tau)]
     levels = LEVELS if min(case.tau) > 0.02 else (np.arange(5000)[:, None] + 0.5) / 5000
     new = case.quantile(levels)[:, None]
     if case.loss == "expectile":
@@ -251,14 +259,16 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--samples", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--distribution", action="store_const", const="distribution", dest="method")
     options = parser.parse_args()
+    cases = [name for name in options.cases if not (options.method and "expectiles" in name)]
 
     def row(name):
-        found = measure(name, options.samples, options.seed)
+        found = measure(name, options.samples, options.seed, options.method)
         figures = f"{found.miss:.3f}", found.limit, f"{found.cover:.0%}", f"{found.width:.1f}"
         return [name.replace("_", " "), *figures, "yes" if found.passed else "NO"]
 
-    table(["Case", "Miss", "Limit", "Cover", "Width", "Passes"], map(row, options.cases))
+    table(["Case", "Miss", "Limit", "Cover", "Width", "Passes"], map(row, cases))
 
 
 if __name__ == "__main__":

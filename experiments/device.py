@@ -32,7 +32,7 @@ ENGINES = {
 
 DTYPES = "float64", "float32"
 # Mean errors. Rounding can tip a choice, and a chain then goes its own way within the posterior.
-LOOSE = {"sweep, float32": 1e-3, "quantile": 1e-3, "Gibbs, 20 sweeps": 0.1}
+LOOSE = {"sweep, float32": 1e-3, "quantile": 1e-3, "distribution": 1e-3, "Gibbs, 20 sweeps": 0.1}
 
 
 def sweep_data(n):
@@ -51,12 +51,18 @@ def additive(known, engine):
     return jqr.fit(known.formula, known.data, 0.1, neighbours=maps, **ENGINES[engine]).fitted
 
 
+def distribution(known):
+    maps = {"district": known.edges}
+    return jqr.fit_distribution(known.formula, known.data, neighbours=maps).quantile(0.1)
+
+
 def answers():
     data, known = sweep_data(2000), survey(0, 4000)
     found = {f"sweep, {dtype}": np.asarray(on_device(dtype, *data)) for dtype in DTYPES}
     found["sweep"] = jqr.local_quantile(*data).fitted
     found["local expectile"] = jqr.local_expectile(*data).fitted
     found["automatic local"] = jqr.local_quantile(*data[:3]).fitted
+    found["distribution"] = distribution(known)
     return found | {engine: additive(known, engine) for engine in ENGINES}
 
 

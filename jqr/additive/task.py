@@ -160,20 +160,19 @@ class Task:
         structure, problem = self.problem.with_terms(self.structure, terms)
         return replace(self, structure=structure, problem=problem)
 
+    def adaptable(self) -> "Task":
+        """With bases from which an automatic fit can choose."""
+        terms, weight = self.structure.terms, self.problem.weight[: self.rows]
+        splines = sum(len(term.margins) == 1 for term in terms)
+        most = min(_TRACED_FUNCTIONS // max(splines, 1), self.rows // _ROWS_FOR_FUNCTION)
+        return self.with_margins([term.adaptable(weight, most).margins for term in terms])
+
     def with_pooled(self, *, adapts: bool, roles: Roles | None = None) -> "Task":
         """With the pooled model, and if it `adapts` with the bases that it chose.
 
         All of it is constant under differentiation.
         """
-        fixed, splines = (
-            constant(self),
-            sum(len(term.margins) == 1 for term in self.structure.terms),
-        )
-        most = min(_TRACED_FUNCTIONS // max(splines, 1), self.rows // _ROWS_FOR_FUNCTION)
-        weight = fixed.problem.weight[: self.rows]
-        if adapts:
-            ready = [term.adaptable(weight, most) for term in fixed.structure.terms]
-            fixed = fixed.with_margins([term.margins for term in ready])
+        fixed = constant(self).adaptable() if adapts else constant(self)
         terms, model = fit_pooled(
             fixed.structure, fixed.problem, self.cluster, loss=self.loss, adapts=adapts, roles=roles
         )

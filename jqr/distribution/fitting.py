@@ -1,8 +1,9 @@
 """Fitting the model by stages: support, transformation, location and scale, shape, and law."""
 
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jqr.additive.marginal import fewest_clusters
@@ -12,12 +13,12 @@ from jqr.additive.pooled.scores import scale_step
 from jqr.additive.ranks import row_ranks
 from jqr.additive.task import Task
 from jqr.core.arrays import choose, constant, pick
-from jqr.core.control import update_if
-from jqr.core.dispatch import FloatArray, namespace, portable
+from jqr.core.control import scan, update_if
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace, portable
 from jqr.distribution.derivatives import with_derivatives
 from jqr.distribution.law import Law, fit_law
 from jqr.distribution.model import Conditional, DistributionModel
-from jqr.distribution.selection import NONE, choose_logits
+from jqr.distribution.selection import choose_logits
 from jqr.distribution.shape import fit_shape
 from jqr.distribution.support import Support
 from jqr.distribution.transformation import SortedResponse
@@ -25,54 +26,77 @@ from jqr.terms.margin import Margin
 
 type Margins = list[tuple[Margin, ...]]
 
+_SAME_LOGITS = 1.0  # Transformations this near each other are not worth a second fit.
+
 
 def with_response(task: Task, y: FloatArray) -> Task:
     return replace(task, problem=task.problem._replace(y=y))
 
 
-def _latent(task: Task, support: Support) -> FloatArray:
-    fixed, xp, problem = constant(task), task.precision.xp, task.problem
-    unranked = xp.zeros(len(problem.y), np.int32)
-    rank = update_if(
+def _ranks(task: Task, support: Support) -> IntArray:
+    """The order in which rows are spread over their atoms."""
+    xp, fixed = task.precision.xp, constant(task)
+    unranked = xp.zeros(len(task.problem.y), np.int32)
+    return update_if(
         xp, support.is_discrete, lambda _: row_ranks(fixed.structure, fixed.problem), unranked
     )
-    return support.spread(problem.y, fixed.problem.weight, rank)
 
 
 def transformed_task(task: Task, model: DistributionModel) -> Task:
     """The task whose response is T(y)."""
-    return with_response(task, model.transformation.apply(_latent(task, model.support)))
+    latent = model.support.spread(task.problem.y, task.problem.weight, _ranks(task, model.support))
+    return with_response(task, model.transformation.apply(latent))
 
 
-def _choose(latent: Task, roles: Roles) -> tuple[FloatArray, Margins, PooledModel]:
-    """The transformation's logits, and the bases and the pooled model under it.
+class _Choices(NamedTuple):
+    logits: FloatArray
+    margins: Margins
+    pooled: PooledModel
 
-    A first fit without a transformation gives the bases in which they are compared.
+
+def _choose(latent: Task, rank: IntArray | None, roles: Roles) -> _Choices:
+    """The transformation, and the bases and the pooled model under it.
+
+    Each depends on the other. So if the pooled model wants other knots than those on which the
+    transformations were compared, or finds dependence, they are compared once more.
     """
     (xp, dtype), y = latent.precision, latent.problem.y
-    response = SortedResponse.of(y, latent.problem.weight)
+    response, latent = SortedResponse.of(y, latent.problem.weight), latent.adaptable()
 
-    def fit(logits: FloatArray) -> Task:
-        transformed = with_response(latent, response.transformation(logits).apply(y))
-        return transformed.with_pooled(adapts=True, roles=roles)
-
-    def found(logits: FloatArray, task: Task) -> tuple[FloatArray, Margins, PooledModel]:
+    def fitted(logits: FloatArray) -> _Choices:
+        task = with_response(latent, response.transformation(logits).apply(y))
+        task = task.with_pooled(adapts=True, roles=roles)
         assert task.pooled is not None
-        return logits, [term.margins for term in task.structure.terms], task.pooled
+        return _Choices(logits, [term.margins for term in task.structure.terms], task.pooled)
 
-    def chosen(pilot: Task) -> FloatArray:
-        return choose_logits(with_response(pilot, y), response, roles)
+    def compared(margins: Margins, design_effect: FloatArray) -> FloatArray:
+        return choose_logits(latent.with_margins(margins), rank, design_effect, roles)
 
-    none = xp.asarray(NONE, dtype)
+    plain = (
+        [term.margins for term in latent.structure.terms],
+        xp.ones(len(latent.structure.terms) + 1, dtype),
+    )
+
+    def revised(first: _Choices) -> FloatArray:
+        pairs = zip(chain(*first.margins), chain(*plain[0]), strict=True)
+        moved = [new.differs_from(old) for new, old in pairs if new.adaptation is not None]
+        doubted = xp.stack([first.pooled.design_effect[0] > 1, *moved]).any()
+        logits = update_if(
+            xp, doubted, lambda _: compared(first.margins, first.pooled.design_effect), first.logits
+        )
+        return xp.where(
+            xp.isclose(logits, first.logits, 0, _SAME_LOGITS).all(), first.logits, logits
+        )
+
     if xp is np:
-        logits = chosen(pilot := fit(none))
-        return found(logits, pilot if np.isinf(logits).all() else fit(logits))
+        logits = revised(first := fitted(compared(*plain)))
+        return first if np.array_equal(logits, first.logits) else fitted(logits)
 
-    def one_pass(logits: FloatArray, is_first: jax.Array) -> tuple[FloatArray, object]:
-        task = fit(logits)  # As a loop, both fits share their compiled code.
-        return update_if(xp, is_first, lambda _: chosen(task), logits), found(logits, task)
+    def one_pass(logits: FloatArray, is_first: BoolArray) -> tuple[FloatArray, _Choices]:
+        found = fitted(logits)  # As a loop, both fits share their compiled code.
+        return update_if(xp, is_first, lambda _: revised(found), logits), found
 
-    return pick(jax.lax.scan(one_pass, none, xp.array([True, False]))[1], 1)
+    return pick(scan(xp, one_pass, compared(*plain), np.array([True, False]))[1], 1)
 
 
 def pooled_errors(task: Task, pooled: PooledModel, roles: Roles) -> tuple[PooledModel, FloatArray]:
@@ -115,8 +139,12 @@ def fit_model(task: Task, marks: FloatArray, *, roles: Roles) -> tuple[Margins, 
     """The bases, and the model in their coordinates. `marks` are 0, 1 and 100 in standard units."""
     fixed, weight = constant(task), task.problem.weight
     support = Support.of(fixed.problem.y, fixed.problem.weight, marks[0])
-    latent = _latent(task, support)
-    logits, margins, pooled = _choose(with_response(fixed, constant(latent)), roles)
+    rank = _ranks(task, support)
+    latent = support.spread(task.problem.y, constant(weight), rank)
+    is_censored = namespace(task) is not np or support.atoms.is_least or support.atoms.is_greatest
+    logits, margins, pooled = _choose(
+        with_response(fixed, constant(latent)), rank if is_censored else None, roles
+    )
     shares = support.as_shares(fixed.problem.y, fixed.problem.weight, marks)
     support = choose(logits[1] < np.inf, shares, support)
 

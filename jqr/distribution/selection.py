@@ -4,30 +4,51 @@ The errors' density is left free, so their part of the likelihood is minus their
 transformation then wins by making effects add and the errors alike, and not by making them normal.
 """
 
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from jqr.additive.pooled.atoms import find_atoms
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw, expit
+from jqr.additive.pooled.regression import Regressor
 from jqr.additive.pooled.roles import Roles
-from jqr.additive.pooled.scores import LOCATION_WIDTHS, robust_scale, scale_step
+from jqr.additive.pooled.scores import robust_scale, scale_step
 from jqr.additive.task import Task
-from jqr.core.control import map_alike
-from jqr.core.dispatch import FloatArray, namespace
+from jqr.core.control import update_if, while_loop
+from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
 from jqr.distribution.transformation import SortedResponse
 
-NONE = np.inf, np.inf
-# The logits of `SortedResponse.transformation`. Logarithms are by far the commonest, so they have
-# the finest grid, between whose points a parabola interpolates.
-_LOGARITHMS, _SPACING = (-5.0, -2.5, 0.0, 2.5), 2.5
+import os
+
+# The logits of `SortedResponse.transformation`, in the order in which they are tried: none, four
+# logarithms, a reflected one, and two logits. One that follows another, by its number, is tried
+# only if that is the best so far.
 _CANDIDATES = np.array(
-    [NONE, *((logit, np.inf) for logit in _LOGARITHMS), (np.inf, -2), (-4, -4), (-1.5, -1.5)]
+    [
+        (np.inf, np.inf),
+        *((logit, np.inf) for logit in (-1, -3.5, -6, 1.5)),
+        (np.inf, -2),
+        (-1.5, -1.5),
+        (-4, -4),
+    ]
 )
-_AGAINST_ORIGIN = 2.0  # The log prior odds against each origin.
+_FOLLOWS = np.array([-1, -1, 1, 2, 1, -1, -1, 6], np.int32)
+# The logarithms in order of their logits, between which a parabola interpolates.
+_LOGARITHMS, _SPACING = np.array([3, 2, 1, 4]), 2.5
+_AGAINST_ORIGIN = float(os.environ.get("AO", 3))  # The log prior odds against each origin.
 _MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
+_WIDTH = float(
+    os.environ.get("WI", 0.5)
+)  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
+_MOST_START = 3.0  # In log lambda. A stiffer start could miss detail.
 _CELL = 4  # Entries of the errors' table in a cell of the entropy, which is half a logit.
+
+
+class _Search(NamedTuple):
+    tried: IntArray
+    scores: FloatArray
+    log_ratios: FloatArray  # Where the lambdas of the next location and scale start.
 
 
 def _entropy(errors: FloatArray, weight: FloatArray) -> FloatArray:
@@ -38,59 +59,79 @@ def _entropy(errors: FloatArray, weight: FloatArray) -> FloatArray:
 
 
 def _log_likelihood(
-    pilot: Task, response: SortedResponse, roles: Roles, logits: FloatArray
-) -> FloatArray:
-    """Per row, with leave-one-out residuals and less the scale's degrees of freedom."""
-    model, problem, structure = pilot.pooled, pilot.problem, pilot.structure
-    assert model is not None
-    xp, weight, transformation = namespace(problem), problem.weight, response.transformation(logits)
-    t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
-    if model.rank is not None:  # An atom's probability is the density times its interval's length.
-        atoms = find_atoms(t, weight)
-        lower, upper = atoms.reach(t)
-        t, slope = atoms.spread(t, model.rank), xp.where(upper > lower, upper - lower, slope)
-
-    spread = robust_scale(t, weight)
-    guess = transformation.apply(
-        problem.design.times(model.location.theta)
-        + response.transformation(xp.asarray(NONE, t.dtype)).centre
+    regressors: list[Regressor], t: FloatArray, slope: FloatArray, log_ratios: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """With leave-one-out residuals, and less the scale's degrees of freedom; and the `log_ratios`."""
+    (of_location, of_scale), problem = regressors, regressors[0].problem
+    xp, weight, centre = (
+        namespace(problem),
+        problem.weight,
+        QUANTILE.best_constant(t, 0.5, problem.weight),
     )
-    noise = (
-        xp.minimum(robust_scale(t - guess, weight), spread) + np.finfo(t.dtype).eps ** 0.4 * spread
+    width = _WIDTH * robust_scale(t - centre, weight) + np.finfo(t.dtype).eps ** 0.5
+    start = centre * (np.arange(len(of_location.aliased)) == 0)
+    request = of_location.request(
+        t, 0.5, width, start=start, log_ratio=log_ratios[0], leverages=True
     )
-    regressor = model.regressor(structure, problem, ridge=False)
-    request = regressor.request(
-        t, 0.5, LOCATION_WIDTHS[0] * noise, first_width=spread, leverages=True
-    )
-    location = regressor.fit(request, QUANTILE)
+    location = of_location.fit(request, QUANTILE)
     residual = (t - location.fitted) / (1 - xp.minimum(location.leverage, _MOST_CORRECTED))
-
-    regressor = roles.regressor(roles.scale, model, structure, problem)
-    step = scale_step(residual / robust_scale(residual, weight), weight, first=True)
-    fit = regressor.fit(regressor.mean_request(step), QUANTILE)
-    log_scale = problem.within_used(fit.fitted)
-    entropy = _entropy(residual * xp.exp(-log_scale) / noise, weight) + xp.log(noise)
+    size = robust_scale(residual, weight) + np.finfo(t.dtype).eps * width
+    step = scale_step(residual / size, weight, first=True)
+    scale = of_scale.fit(of_scale.mean_request(step, log_ratios[1]), QUANTILE)
+    log_scale = problem.within_used(scale.fitted) + xp.log(size)
+    each = problem.mean(xp.log(slope) - log_scale) - _entropy(residual / xp.exp(log_scale), weight)
     rows = weight.sum() ** 2 / (weight**2).sum()
-    return rows * (problem.mean(xp.log(slope) - log_scale) - entropy) - fit.edf.sum()
+    return rows * each - scale.edf.sum(), xp.stack([location.log_ratio, scale.log_ratio])
 
 
-def choose_logits(pilot: Task, response: SortedResponse, roles: Roles) -> FloatArray:
+def choose_logits(
+    latent: Task, rank: IntArray | None, design_effect: FloatArray, roles: Roles
+) -> FloatArray:
     """The best transformation's pair of logits.
 
     Args:
-        pilot: Its response is the latent one. Its bases and pooled model are from no transformation.
-        response: That response, sorted.
+        latent: Its response is the latent one.
+        rank: The order in which rows are spread over an atom, unless there is known to be none.
+        design_effect: That of the intercept and of each term.
         roles: The terms of each predictor.
     """
-    xp, dtype = pilot.precision
-    candidates = xp.asarray(_CANDIDATES, dtype)
-    found = xp.stack(
-        map_alike(xp, partial(_log_likelihood, pilot, response, roles), list(candidates))
+    (xp, dtype), structure, problem = latent.precision, latent.structure, latent.problem
+    response, candidates = (
+        SortedResponse.of(problem.y, problem.weight),
+        xp.asarray(_CANDIDATES, dtype),
     )
-    scores = xp.where(xp.isfinite(found), found, -np.inf)
-    scores -= _AGAINST_ORIGIN * np.isfinite(_CANDIDATES).sum(1).astype(dtype)
-    best = scores.argmax()
-    before, after = scores[xp.maximum(best - 1, 0)], scores[xp.minimum(best + 1, len(scores) - 1)]
-    shift = xp.nan_to_num((after - before) / (2 * scores[best] - before - after)) / 2
-    is_inner = (best > 1) & (best < len(_LOGARITHMS))
-    return candidates[best] + xp.where(is_inner, _SPACING * shift, 0)
+    regressors = [
+        Regressor.of(structure, problem, design_effect, Roles.held(terms, structure), ridge=ridge)
+        for terms, ridge in ((roles.location, False), (roles.scale, True))
+    ]
+
+    def score(now: _Search) -> _Search:
+        transformation = response.transformation(candidates[now.tried])
+        t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
+        if rank is not None:  # An atom's probability is the density times its interval's length.
+            atoms = find_atoms(t, problem.weight)
+            lower, upper = atoms.reach(t)
+            t, slope = atoms.spread(t, rank), xp.where(upper > lower, upper - lower, slope)
+        found, log_ratios = _log_likelihood(regressors, t, slope, now.log_ratios)
+        found = found / design_effect[0] - _AGAINST_ORIGIN * xp.isfinite(candidates[now.tried]).sum(
+            dtype=dtype
+        )
+        is_own = (xp.arange(len(candidates)) == now.tried) & xp.isfinite(found)
+        log_ratios = xp.clip(xp.nan_to_num(log_ratios), -_MOST_START, _MOST_START)
+        return now._replace(scores=xp.where(is_own, found, now.scores), log_ratios=log_ratios)
+
+    def advance(now: _Search) -> _Search:
+        follows = xp.asarray(_FOLLOWS)[now.tried]
+        now = update_if(xp, (follows < 0) | (follows == now.scores.argmax()), score, now)
+        return now._replace(tried=now.tried + 1)
+
+    start = _Search(
+        xp.zeros((), np.int32),
+        xp.full(len(candidates), -np.inf, dtype),
+        xp.zeros((2, len(regressors[0].design_effect)), dtype),
+    )
+    scores = while_loop(xp, lambda now: now.tried < len(candidates), advance, start).scores
+    before, middle, after = (scores[_LOGARITHMS[at : at + 2]] for at in range(3))
+    shifts = _SPACING / 2 * (after - before) / (2 * middle - before - after)
+    is_best = (_LOGARITHMS[1:3] == scores.argmax()) & xp.isfinite(shifts)
+    return candidates[scores.argmax()] + xp.where(is_best, shifts, 0).sum()

@@ -30,7 +30,8 @@ MOST_FUNCTIONS = 384  # In one term. Choosing among so many takes about a second
 # told from effects of their own.
 _LEAST_SERIAL_BINS = 48
 # The candidates of one size are tried in this order: each warp, then with the best of those an
-# adaptive penalty, and serial errors.
+# adaptive penalty, and serial errors. The best warp of the size before comes first. Unless that
+# gains from the doubling, only the adaptive penalty follows.
 _ADAPTIVE, _SERIAL = 4, 5
 
 
@@ -78,6 +79,8 @@ class _Comparison(NamedTuple):
     doublings: IntArray
     turn: IntArray
     too_small: BoolArray
+    first_warp: IntArray
+    gains: BoolArray
 
 
 def _compare(
@@ -94,7 +97,9 @@ def _compare(
 
     def try_candidate(now: _Comparison) -> _Comparison:
         adaptive, serial = now.turn == _ADAPTIVE, now.turn == _SERIAL
-        warp = xp.where(adaptive | serial, now.best_of_size.warp, now.turn)
+        warp = xp.where(
+            adaptive | serial, now.best_of_size.warp, (now.first_warp + now.turn) % _ADAPTIVE
+        )
         start = xp.where(adaptive, now.best_of_size.evidence.log_weights, np.nan)
         tried = margin_of(now.doublings, warp, constant)
         found = evidence(tried, curve, bins, values, start=start, adaptive=adaptive, serial=serial)
@@ -106,6 +111,7 @@ def _compare(
         return now._replace(
             best=choose(score > now.best.score, new, now.best),
             best_of_size=choose(leads_size, new, now.best_of_size),
+            gains=xp.where(now.turn == 0, score > now.best_of_size.score, now.gains),
             too_small=xp.where(leads_size, too_small, now.too_small | (adaptive & too_small)),
         )
 
@@ -113,10 +119,14 @@ def _compare(
         may_be_serial = now.best_of_size.evidence.lacks_fit & (bins.used >= _LEAST_SERIAL_BINS)
         may_warp = choices.uneven & margin.can_warp
         wanted = (now.turn == 0) | (now.turn == _ADAPTIVE)
-        wanted |= xp.where(now.turn == _SERIAL, may_be_serial, may_warp)
+        wanted |= now.gains & xp.where(now.turn == _SERIAL, may_be_serial, may_warp)
         now = update_if(xp, wanted, try_candidate, now)
         last = now.turn == _SERIAL
-        return now._replace(doublings=now.doublings + last, turn=xp.where(last, 0, now.turn + 1))
+        return now._replace(
+            doublings=now.doublings + last,
+            turn=xp.where(last, 0, now.turn + 1),
+            first_warp=xp.where(last, now.best_of_size.warp, now.first_warp),
+        )
 
     def goes_on(now: _Comparison) -> BoolArray:
         size = margin.least_size << now.doublings
@@ -130,7 +140,7 @@ def _compare(
         zero - np.inf, none, none, Evidence(zero, constant, zero, zero > 0, zero + 1)
     )
     best = while_loop(
-        xp, goes_on, next_turn, _Comparison(default, default, none, none, zero > 0)
+        xp, goes_on, next_turn, _Comparison(default, default, none, none, zero > 0, none, zero > 0)
     ).best
     chosen = margin_of(best.doublings, best.warp, best.evidence.log_weights)
     return chosen, xp.maximum(best.evidence.design_effect, 1)
