@@ -65,6 +65,7 @@ class Structure:
         transform: From the narrow coordinates to their coefficients.
         penalty: The penalty matrices, in the coordinates.
         centres: For each term that is fitted without centring, the mean of its rows; else None.
+        weight: (rows,). The weights by which the terms were centred.
         places: Where each term lies.
         shape: The numbers of coordinates.
         unpenalised: The numbers of the coordinates that have no penalty.
@@ -74,6 +75,7 @@ class Structure:
     transform: FloatArray
     penalty: Penalty
     centres: tuple[FloatArray | None, ...]
+    weight: FloatArray
     places: tuple[Place, ...] = jax.tree.static()
     shape: DesignShape = jax.tree.static()
     unpenalised: tuple[int, ...] = jax.tree.static()
@@ -299,6 +301,7 @@ def assemble_settled(terms: Sequence[Term], weight: FloatArray) -> tuple[Structu
         transform=_transform([basis.transform for basis in bases], places),
         penalty=penalty,
         centres=tuple(basis.centre for basis in bases),
+        weight=weight,
         places=places,
         shape=shape,
         unpenalised=tuple(np.flatnonzero(penalty.unpenalised).tolist()),

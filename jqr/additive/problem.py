@@ -100,7 +100,7 @@ class Problem(NamedTuple):
         """The structure and the problem, once the structure's terms have other spline bases."""
         y, weight = self.y[: structure.rows], self.weight[: structure.rows]
         xp = namespace(self)
-        structure, rows = structure.with_terms(terms, xp.where(weight.any(), weight, 1))
+        structure, rows = structure.with_terms(terms, xp.asarray(structure.weight, y.dtype))
         return structure, Problem.of(structure, rows, y, weight, Precision(xp, y.dtype))
 
     @property

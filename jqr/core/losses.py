@@ -13,7 +13,7 @@ from typing import ClassVar, override
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import log_ndtr, ndtr, ndtri
 from scipy import special
 
 from jqr.core import checks
@@ -39,6 +39,11 @@ def normal_density[A: FloatArray](z: A) -> A:
 def normal_cdf[A: FloatArray](z: A) -> A:
     """The standard normal distribution function."""
     return namespace(z).asarray((special.ndtr if namespace(z) is np else ndtr)(z))
+
+
+def log_normal_cdf[A: FloatArray](z: A) -> A:
+    """Its logarithm, which does not underflow."""
+    return namespace(z).asarray((special.log_ndtr if namespace(z) is np else log_ndtr)(z))
 
 
 def normal_quantile[A: FloatArray](p: A) -> A:

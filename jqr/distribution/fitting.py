@@ -12,10 +12,11 @@ from jqr.additive.pooled.roles import Roles
 from jqr.additive.pooled.scores import scale_step
 from jqr.additive.ranks import row_ranks
 from jqr.additive.task import Task
-from jqr.core.arrays import choose, constant, pick
+from jqr.core.arrays import constant, pick
 from jqr.core.control import scan, update_if
-from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace, portable
+from jqr.core.dispatch import BoolArray, FloatArray, namespace, portable
 from jqr.distribution.derivatives import with_derivatives
+from jqr.distribution.hurdle import Ends, fit_hurdle
 from jqr.distribution.law import Law, fit_law
 from jqr.distribution.model import Conditional, DistributionModel
 from jqr.distribution.selection import choose_logits
@@ -33,19 +34,24 @@ def with_response(task: Task, y: FloatArray) -> Task:
     return replace(task, problem=task.problem._replace(y=y))
 
 
-def _ranks(task: Task, support: Support) -> IntArray:
-    """The order in which rows are spread over their atoms."""
-    xp, fixed = task.precision.xp, constant(task)
-    unranked = xp.zeros(len(task.problem.y), np.int32)
-    return update_if(
+def _latent(task: Task, ends: Ends, support: Support) -> Task:
+    """The task of the rows between the ends, with the latent response."""
+    xp, fixed, problem = task.precision.xp, constant(task), task.problem
+    unranked = xp.zeros(len(problem.y), np.int32)
+    rank = update_if(
         xp, support.is_discrete, lambda _: row_ranks(fixed.structure, fixed.problem), unranked
     )
+    weight = ends.between(fixed.problem.y, problem.weight)
+    # A row without weight still needs a value that harms no arithmetic.
+    latent = xp.where(weight > 0, support.spread(problem.y, rank), support.origin)
+    return replace(task, problem=problem._replace(y=latent, weight=weight))
 
 
 def transformed_task(task: Task, model: DistributionModel) -> Task:
-    """The task whose response is T(y)."""
-    latent = model.support.spread(task.problem.y, task.problem.weight, _ranks(task, model.support))
-    return with_response(task, model.transformation.apply(latent))
+    """The task of the location and the scale, whose response is T(y)."""
+    none = Ends(task.precision.cast(np.array([-np.inf, np.inf])))
+    latent = _latent(task, none if model.hurdle is None else model.hurdle.ends, model.support)
+    return with_response(latent, model.transformation.apply(latent.problem.y))
 
 
 class _Choices(NamedTuple):
@@ -54,7 +60,7 @@ class _Choices(NamedTuple):
     pooled: PooledModel
 
 
-def _choose(latent: Task, rank: IntArray | None, roles: Roles) -> _Choices:
+def _choose(latent: Task, roles: Roles) -> _Choices:
     """The transformation, and the bases and the pooled model under it.
 
     Each depends on the other. So if the pooled model wants other knots than those on which the
@@ -70,7 +76,7 @@ def _choose(latent: Task, rank: IntArray | None, roles: Roles) -> _Choices:
         return _Choices(logits, [term.margins for term in task.structure.terms], task.pooled)
 
     def compared(margins: Margins, design_effect: FloatArray) -> FloatArray:
-        return choose_logits(latent.with_margins(margins), rank, design_effect, roles)
+        return choose_logits(latent.with_margins(margins), design_effect, roles)
 
     plain = (
         [term.margins for term in latent.structure.terms],
@@ -137,24 +143,23 @@ def marginal_law(task: Task, model: DistributionModel) -> Law | None:
 @portable
 def fit_model(task: Task, marks: FloatArray, *, roles: Roles) -> tuple[Margins, DistributionModel]:
     """The bases, and the model in their coordinates. `marks` are 0, 1 and 100 in standard units."""
-    fixed, weight = constant(task), task.problem.weight
-    support = Support.of(fixed.problem.y, fixed.problem.weight, marks[0])
-    rank = _ranks(task, support)
-    latent = support.spread(task.problem.y, constant(weight), rank)
-    is_censored = namespace(task) is not np or support.atoms.is_least or support.atoms.is_greatest
-    logits, margins, pooled = _choose(
-        with_response(fixed, constant(latent)), rank if is_censored else None, roles
-    )
-    shares = support.as_shares(fixed.problem.y, fixed.problem.weight, marks)
-    support = choose(logits[1] < np.inf, shares, support)
+    xp, (y, weight) = task.precision.xp, constant((task.problem.y, task.problem.weight))
+    ends = Ends.of(y, weight)
+    support = Support.of(y, weight, ends, marks[0])
+    latent = _latent(task, ends, support)
+    logits, margins, pooled = _choose(constant(latent), roles)
+    support = support.as_shares(xp.where(weight > 0, y, -np.inf).max(), marks, logits[1] < np.inf)
 
-    transformation = SortedResponse.of(latent, constant(weight)).transformation(logits)
-    task = with_response(task.with_margins(margins), transformation.apply(latent))
-    pooled, errors = pooled_errors(task, pooled, roles)
-    shape = None
+    response, inner = latent.problem.y, latent.problem.weight
+    transformation = SortedResponse.of(response, constant(inner)).transformation(logits)
+    transformed = with_response(latent.with_margins(margins), transformation.apply(response))
+    structure, problem, hurdle, shape = transformed.structure, transformed.problem, None, None
+    pooled, errors = pooled_errors(transformed, pooled, roles)
     if roles.shape:
-        regressor = roles.regressor(roles.shape, constant(pooled), task.structure, task.problem)
-        shape, errors = fit_shape(regressor, errors)
-    law = fit_law(errors, weight, pooled.errors.rows / pooled.design_effect[0] ** 0.5)
-    model = DistributionModel(support, transformation, pooled, shape, law, None)
-    return margins, model._replace(marginal_law=marginal_law(task, model))
+        shape, errors = fit_shape(roles.regressor(roles.shape, pooled, structure, problem), errors)
+    if xp is not np or ends.exist.any():
+        every = problem._replace(weight=task.problem.weight)
+        hurdle = fit_hurdle(roles.regressor(roles.hurdle, pooled, structure, every), y, ends)
+    law = fit_law(errors, inner, pooled.errors.rows / pooled.design_effect[0] ** 0.5)
+    model = DistributionModel(hurdle, support, transformation, pooled, shape, law, None)
+    return margins, model._replace(marginal_law=marginal_law(transformed, model))

@@ -22,8 +22,7 @@ from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, names
 from jqr.core.losses import normal_cdf, normal_quantile
 from jqr.core.scaling import Scale
 from jqr.distribution import quadrature, saving, uncertainty
-from jqr.distribution.fitting import transformed_task
-from jqr.distribution.model import Conditional, DistributionModel
+from jqr.distribution.model import Conditional, DistributionModel, finite
 from jqr.io import model_file
 from jqr.io.documents import Document
 from jqr.linalg.design import Design
@@ -35,6 +34,10 @@ _CHUNK = 2**17  # Numbers in one NumPy array of an integral, which then stays in
 MAX_ANSWERS = 500_000_000  # Numbers in one answer: 4 GB.
 
 
+def _matrix(values: FloatArray) -> FloatArray:
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+
+
 class _Rows(NamedTuple):
     """The rows that a question is about, in the library and precision of its answer."""
 
@@ -44,11 +47,10 @@ class _Rows(NamedTuple):
     y_scale: Scale
     precision: Precision
 
-    def shown(self, values: FloatArray, leading: tuple[int, ...] | None = None) -> FloatArray:
+    def shown(self, values: FloatArray, leading: tuple[int, ...]) -> FloatArray:
         """With NaN in the rows that lack a covariate, and with these `leading` axes."""
-        missing = self.missing.reshape((1,) * (values.ndim - 1) + (-1,))
-        values = self.precision.xp.where(missing, np.nan, values)
-        return values if leading is None else values.reshape(*leading, values.shape[-1])
+        values = self.precision.xp.where(self.missing[None], np.nan, _matrix(values))
+        return values.reshape(*leading, values.shape[-1])
 
     def responses(self, values: FloatArray, leading: tuple[int, ...]) -> FloatArray:
         """As `shown`, in the caller's units."""
@@ -124,7 +126,7 @@ class DistributionFit:
         if self.held_out is None:
             return rows.responses(rows.conditional.quantile(normal_quantile(flat)), tau.shape)
         z = conformal_score(rows.precision.cast(self.held_out), flat)
-        found = rows.conditional.quantile(xp.where(xp.isinf(z), 0, z))
+        found = rows.conditional.quantile(finite(z))
         return rows.responses(xp.where(xp.isinf(z), z, found), tau.shape)
 
     def expectile(self, tau: ArrayLike, new: New = None, *, marginal: bool = False) -> FloatArray:
@@ -172,22 +174,22 @@ class DistributionFit:
     ) -> FloatArray:
         """P(Y <= y). `y` broadcasts against the rows; by default it is that of the fit."""
         rows, y = self._at_responses(new, y, marginal)
-        return rows.shown(normal_cdf(rows.conditional.scores(y)[1]))
+        return rows.shown(normal_cdf(rows.conditional.scores(_matrix(y))[1]), y.shape[:-1])
 
     def z_score(
         self, new: New = None, *, y: ArrayLike | None = None, marginal: bool = False
     ) -> FloatArray:
         """The normal quantile of `cdf`. At an atom, half of its mass counts."""
         rows, y = self._at_responses(new, y, marginal)
-        return rows.shown(rows.conditional.z_score(y))
+        return rows.shown(rows.conditional.z_score(_matrix(y)), y.shape[:-1])
 
     def residuals(self, new: New = None, *, y: ArrayLike | None = None) -> np.ndarray:
         """As `z_score`, but at a pseudo-random point of an atom's mass, so that all are normal."""
         rows, y = self._at_responses(new, y, False, one_each=True)
-        lower, upper = map(np.asarray, rows.conditional.scores(y))
+        lower, upper = map(np.asarray, rows.conditional.scores(y[None]))
         share = np.random.default_rng(0).uniform(size=lower.shape)
         drawn = normal_quantile(share * normal_cdf(lower) + (1 - share) * normal_cdf(upper))
-        return np.asarray(rows.shown(np.clip(drawn, lower, upper)))
+        return np.asarray(rows.shown(np.clip(drawn, lower, upper), ()))
 
     def logpdf(
         self, new: New = None, *, y: ArrayLike | None = None, marginal: bool = False
@@ -195,15 +197,16 @@ class DistributionFit:
         """The logarithm of the density, or of the mass at an atom."""
         rows, y = self._at_responses(new, y, marginal)
         with np.errstate(all="ignore"):
-            return rows.shown(rows.conditional.log_density(y, 1 / rows.y_scale.unit))
+            found = rows.conditional.log_density(_matrix(y), 1 / rows.y_scale.unit)
+        return rows.shown(found, y.shape[:-1])
 
     def crps(
         self, new: New = None, *, y: ArrayLike | None = None, marginal: bool = False
     ) -> FloatArray:
         """Each row's continuous ranked probability score, in the units of y."""
         rows, y = self._at_responses(new, y, marginal, one_each=True)
-        y = y + 0 * rows.conditional.location
-        return rows.shown(rows.integrated(quadrature.crps, y) * rows.y_scale.unit)
+        y = y + rows.precision.xp.zeros_like(rows.conditional.location)
+        return rows.shown(rows.integrated(quadrature.crps, y) * rows.y_scale.unit, ())
 
     def score(
         self, new: New = None, *, y: ArrayLike | None = None, weights: ArrayLike | None = None
@@ -280,7 +283,7 @@ class DistributionFit:
             Chernozhukov, Wuthrich and Zhu (2021), Distributional conformal prediction.
         """
         rows, y = self._at_responses(new, y, False, one_each=True)
-        scores = rows.shown(rows.conditional.z_score(y))
+        scores = rows.shown(rows.conditional.z_score(y[None]), ())
         return replace(self, held_out=rows.precision.xp.sort(constant(scores)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -356,7 +359,7 @@ class DistributionFit:
         found = vars(self).get("_kept")
         if found is None:
             task, model = constant((self.task, self.model))
-            found = uncertainty.covariances(transformed_task(task, model), model, self.roles)
+            found = uncertainty.covariances(task, model, self.roles)
             if not is_traced(found):
                 vars(self)["_kept"] = found
         return found

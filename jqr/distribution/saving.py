@@ -8,6 +8,7 @@ from jqr.additive.pooled import saving as pooled_saving
 from jqr.additive.pooled.roles import Roles
 from jqr.additive.task import Task
 from jqr.core.losses import QUANTILE
+from jqr.distribution.hurdle import Ends, Hurdle
 from jqr.distribution.law import SCORES, Law
 from jqr.distribution.model import DistributionModel
 from jqr.distribution.shape import SIDES, Shape
@@ -39,7 +40,10 @@ def to_document(
     task: Task, model: DistributionModel, roles: Roles, held_out: np.ndarray | None
 ) -> Document:
     """The model of kind "distribution"."""
-    support, transformation = model.support, model.transformation
+    support, transformation, hurdle = model.support, model.transformation, None
+    if model.hurdle is not None and model.hurdle.ends.exist.any():
+        hurdle = pooled_saving.predictor_to_document(task.structure, model.hurdle.predictor)
+        hurdle["values"] = model.hurdle.ends.values
     return {
         "kind": "distribution",
         **saving.rows_to_document(task),
@@ -48,6 +52,7 @@ def to_document(
             "scale": list(roles.scale),
             "shape": list(roles.shape),
         },
+        "hurdle": hurdle,
         "support": {
             "atoms": pooled_saving.atoms_to_document(support.atoms),
             "lattice": np.array([support.origin, support.step]),
@@ -85,7 +90,12 @@ def from_document(document: Document) -> tuple[Task, DistributionModel, Roles, n
     )
     origin, step = pair(bounds, "lattice")
     (below, above), (low, high) = pair(curve, "rates"), pair(curve, "curved")
+    hurdle = None
+    if (saved := document["hurdle"]) is not None:
+        predictor = pooled_saving.predictor_from_document(saved, structure, join, 2)
+        hurdle = Hurdle(Ends(pair(saved, "values")), predictor)
     model = DistributionModel(
+        hurdle=hurdle,
         support=Support(
             atoms=pooled_saving.atoms_from_document(bounds["atoms"]),
             origin=origin,

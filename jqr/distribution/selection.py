@@ -4,11 +4,11 @@ The errors' density is left free, so their part of the likelihood is minus their
 transformation then wins by making effects add and the errors alike, and not by making them normal.
 """
 
+import os
 from typing import NamedTuple
 
 import numpy as np
 
-from jqr.additive.pooled.atoms import find_atoms
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw, expit
 from jqr.additive.pooled.regression import Regressor
 from jqr.additive.pooled.roles import Roles
@@ -19,16 +19,14 @@ from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
 from jqr.distribution.transformation import SortedResponse
 
-import os
-
 # The logits of `SortedResponse.transformation`, in the order in which they are tried: none, four
-# logarithms, a reflected one, and two logits. One that follows another, by its number, is tried
+# logarithms, an upper origin for the best of those, and two logits. One that follows another, by its number, is tried
 # only if that is the best so far.
 _CANDIDATES = np.array(
     [
         (np.inf, np.inf),
         *((logit, np.inf) for logit in (-1, -3.5, -6, 1.5)),
-        (np.inf, -2),
+        (np.nan, -2),
         (-1.5, -1.5),
         (-4, -4),
     ]
@@ -47,6 +45,7 @@ _CELL = 4  # Entries of the errors' table in a cell of the entropy, which is hal
 
 class _Search(NamedTuple):
     tried: IntArray
+    candidates: FloatArray
     scores: FloatArray
     log_ratios: FloatArray  # Where the lambdas of the next location and scale start.
 
@@ -84,14 +83,11 @@ def _log_likelihood(
     return rows * each - scale.edf.sum(), xp.stack([location.log_ratio, scale.log_ratio])
 
 
-def choose_logits(
-    latent: Task, rank: IntArray | None, design_effect: FloatArray, roles: Roles
-) -> FloatArray:
+def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> FloatArray:
     """The best transformation's pair of logits.
 
     Args:
         latent: Its response is the latent one.
-        rank: The order in which rows are spread over an atom, unless there is known to be none.
         design_effect: That of the intercept and of each term.
         roles: The terms of each predictor.
     """
@@ -106,19 +102,17 @@ def choose_logits(
     ]
 
     def score(now: _Search) -> _Search:
-        transformation = response.transformation(candidates[now.tried])
+        own, is_own = now.candidates[now.tried], xp.arange(len(candidates)) == now.tried
+        logits = xp.where(xp.isnan(own), now.candidates[now.scores.argmax()], own)
+        transformation = response.transformation(logits)
         t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
-        if rank is not None:  # An atom's probability is the density times its interval's length.
-            atoms = find_atoms(t, problem.weight)
-            lower, upper = atoms.reach(t)
-            t, slope = atoms.spread(t, rank), xp.where(upper > lower, upper - lower, slope)
         found, log_ratios = _log_likelihood(regressors, t, slope, now.log_ratios)
-        found = found / design_effect[0] - _AGAINST_ORIGIN * xp.isfinite(candidates[now.tried]).sum(
-            dtype=dtype
+        found = found / design_effect[0] - _AGAINST_ORIGIN * xp.isfinite(logits).sum(dtype=dtype)
+        return now._replace(
+            candidates=xp.where(is_own[:, None], logits[None], now.candidates),
+            scores=xp.where(is_own & xp.isfinite(found), found, now.scores),
+            log_ratios=xp.clip(xp.nan_to_num(log_ratios), -_MOST_START, _MOST_START),
         )
-        is_own = (xp.arange(len(candidates)) == now.tried) & xp.isfinite(found)
-        log_ratios = xp.clip(xp.nan_to_num(log_ratios), -_MOST_START, _MOST_START)
-        return now._replace(scores=xp.where(is_own, found, now.scores), log_ratios=log_ratios)
 
     def advance(now: _Search) -> _Search:
         follows = xp.asarray(_FOLLOWS)[now.tried]
@@ -127,11 +121,12 @@ def choose_logits(
 
     start = _Search(
         xp.zeros((), np.int32),
+        candidates,
         xp.full(len(candidates), -np.inf, dtype),
         xp.zeros((2, len(regressors[0].design_effect)), dtype),
     )
-    scores = while_loop(xp, lambda now: now.tried < len(candidates), advance, start).scores
+    _, tried, scores, _ = while_loop(xp, lambda now: now.tried < len(candidates), advance, start)
     before, middle, after = (scores[_LOGARITHMS[at : at + 2]] for at in range(3))
     shifts = _SPACING / 2 * (after - before) / (2 * middle - before - after)
     is_best = (_LOGARITHMS[1:3] == scores.argmax()) & xp.isfinite(shifts)
-    return candidates[scores.argmax()] + xp.where(is_best, shifts, 0).sum()
+    return tried[scores.argmax()] + xp.where(is_best, shifts, 0).sum()

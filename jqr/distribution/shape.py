@@ -64,9 +64,9 @@ class Shape(NamedTuple):
         return namespace(values).clip(values, self.low[:, None], self.high[:, None])
 
     def apply(self, effects: FloatArray, errors: FloatArray) -> FloatArray:
-        """The rows' own errors, from those of the common law. The rows are on the last axis."""
+        """The rows' own errors, from those of the common law. Both have a column for each row."""
         for step in reversed(range(len(SIDES))):
-            effect = effects[step].reshape((1,) * (errors.ndim - 1) + (-1,))
+            effect = effects[step][None]
             errors = moved(errors, self.pivot[step], int(SIDES[step]), effect)
         return errors
 
@@ -74,7 +74,7 @@ class Shape(NamedTuple):
         """The inverse of `apply`, and the logarithm of its derivative."""
         log_slope = namespace(errors, effects).zeros_like(errors)
         for step, side in enumerate(SIDES.tolist()):
-            effect = effects[step].reshape((1,) * (errors.ndim - 1) + (-1,))
+            effect = effects[step][None]
             log_slope = log_slope - (side * (errors - self.pivot[step]) > 0) * effect
             errors = moved(errors, self.pivot[step], side, -effect)
         return errors, log_slope

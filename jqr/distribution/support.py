@@ -1,7 +1,7 @@
-"""The values that the response can take: its bounds, its atoms, and any lattice that it lies on.
+"""The values that the response takes between any atoms at its ends: bounds, atoms and a lattice.
 
-The model is of a continuous latent response, which a monotone map turns into the observed one. An
-atom at an end is a censoring point. A lattice, as of counts, is a rounding.
+The model is of a continuous latent response, which a monotone map turns into the observed one. A
+lattice, as of counts, is a rounding.
 """
 
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jqr.additive.pooled.atoms import Atoms, evenly_spread, find_atoms
-from jqr.core.arrays import constant
+from jqr.core.arrays import choose, constant
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced, namespace
 from jqr.core.losses import QUANTILE
+from jqr.distribution.hurdle import Ends
 
 # A lattice counts if at most this share of the rows are distinct, and the quartiles are at most
 # this many steps apart. A finer rounding changes no quantile by a hundredth of the spread.
@@ -28,6 +29,11 @@ class Bound(NamedTuple):
 
     value: FloatArray
     knee: FloatArray
+
+    @staticmethod
+    def of(value: FloatArray, least: FloatArray, step: FloatArray) -> "Bound":
+        """The knee is halfway to the `least` row. A lattice of positive `step` reaches its limit."""
+        return Bound(value, namespace(value).where(step > 0, value, (value + least) / 2))
 
     def _room(self) -> tuple[BoolArray, FloatArray, FloatArray]:
         xp, is_soft = namespace(self), self.knee > self.value
@@ -72,48 +78,45 @@ class Support(NamedTuple):
     ceiling: Bound
 
     @staticmethod
-    def of(y: FloatArray, weight: FloatArray, zero: FloatArray) -> "Support":
+    def of(y: FloatArray, weight: FloatArray, ends: Ends, zero: FloatArray) -> "Support":
         """From the rows. A response that is never below `zero` is taken to be bounded there."""
-        xp, atoms, used = namespace(y, weight), find_atoms(y, weight), weight > 0
-        least, most = xp.where(used, y, np.inf).min(), xp.where(used, y, -np.inf).max()
-        at_end = (atoms.is_least & (y == least)) | (atoms.is_greatest & (y == most))
-        step = _lattice_step(y, weight, at_end)
-        spacing = xp.where(step > 0, step, 1)
-        on_lattice = least - step * xp.floor((least - zero) / spacing + _OFF_LATTICE)
+        xp, inner = namespace(y, weight), ends.between(y, weight)
+        least, most = xp.where(inner > 0, y, np.inf).min(), xp.where(inner > 0, y, -np.inf).max()
+        step = _lattice_step(y, weight, inner)
+        on_lattice = least - step * xp.floor(
+            (least - zero) / xp.where(step > 0, step, 1) + _OFF_LATTICE
+        )
         floor = xp.where(least >= zero, xp.where(step > 0, on_lattice, zero), -np.inf)
-        floor = xp.where(atoms.is_least, least, floor)
-        knee = xp.where((step > 0) | (floor == -np.inf), floor, (floor + least) / 2)
-        ceiling = xp.where(atoms.is_greatest, -most, -np.inf)
-        return Support(atoms, least, step, Bound(floor, knee), Bound(ceiling, ceiling))
+        floor = xp.where(ends.exist[0], xp.minimum(ends.values[0] + step, least), floor)
+        ceiling = xp.maximum(ends.values[1] - step, most)
+        bounds = Bound.of(floor, least, step), Bound.of(-ceiling, -most, step)
+        return Support(find_atoms(y, inner), least, step, *bounds)
 
     @property
     def is_discrete(self) -> BoolArray:
         """Whether any value is an atom."""
         return self.atoms.exist | (self.step > 0)
 
-    def as_shares(self, y: FloatArray, weight: FloatArray, marks: FloatArray) -> "Support":
-        """With an upper bound if y is a proportion or a percentage. `marks` are 0, 1 and 100."""
-        xp, used = namespace(self, y), weight > 0
-        most, wholes = xp.where(used, y, -np.inf).max(), marks[1:]
-        fits = (most <= wholes) & (most - marks[0] > _NEAR_BOUND * (wholes - marks[0]))
-        whole = xp.where(fits & (self.origin >= marks[0]), wholes, np.inf).min()
-        whole = xp.where(self.atoms.is_greatest | (self.step > 0), -self.ceiling.value, whole)
-        return self._replace(ceiling=Bound(-whole, -(whole + most) / 2))
+    def as_shares(self, most: FloatArray, marks: FloatArray, is_bounded: BoolArray) -> "Support":
+        """With an upper bound if y is a proportion, or if it `is_bounded` and is a percentage.
 
-    def spread(self, y: FloatArray, weight: FloatArray, rank: IntArray) -> FloatArray:
-        """The latent response. Rows on an atom at an end stay tied, for a fit to spread outward."""
-        xp, fixed, used = namespace(self, y), constant(y), weight > 0
-        lowest = self.atoms.is_least & (fixed == self.floor.value)
-        highest = self.atoms.is_greatest & (-fixed == self.ceiling.value)
-        jittered = fixed + self.step * (evenly_spread(rank, y.dtype) - 0.5)
-        latent = xp.where(self.step > 0, jittered, self.atoms.spread(fixed, rank))
-        latent = xp.where(lowest | highest, fixed, latent)
-        # A fit ends their interval halfway to the next value, which must be the edge of their cell.
-        above = xp.where(used & ~lowest, latent, np.inf).min()
-        below = xp.where(used & ~highest, latent, -np.inf).max()
-        latent = xp.where(lowest & (self.step > 0), 2 * fixed + self.step - above, latent)
-        latent = xp.where(highest & (self.step > 0), 2 * fixed - self.step - below, latent)
-        return latent + (y - fixed)
+        `most` is its greatest value, and `marks` are 0, 1 and 100.
+        """
+        xp, wholes = namespace(self, most), marks[1:]
+        fits = (most <= wholes) & (most - marks[0] > _NEAR_BOUND * (wholes - marks[0]))
+        fits &= (
+            (self.floor.value >= marks[0]) & (self.step == 0) & (is_bounded | (wholes < marks[2]))
+        )
+        whole = xp.where(fits, wholes, np.inf).min()
+        is_lower = whole < -self.ceiling.value
+        return self._replace(
+            ceiling=choose(is_lower, Bound.of(-whole, -most, self.step), self.ceiling)
+        )
+
+    def spread(self, y: FloatArray, rank: IntArray) -> FloatArray:
+        """The latent response, with each atom's rows spread out in the order of their `rank`."""
+        jittered = y + self.step * (evenly_spread(rank, y.dtype) - 0.5)
+        return namespace(self, y).where(self.step > 0, jittered, self.atoms.spread(y, rank))
 
     def observed(self, latent: FloatArray) -> FloatArray:
         """The response at latent values. An atom passes derivatives through."""
@@ -128,6 +131,10 @@ class Support(NamedTuple):
         """The latent values that give each y."""
         xp, atom = namespace(self, y), self.atoms.snapped(y)
         start, stop = (atom + end for end in self.atoms.reach(constant(atom)))
+        # An atom at an end of these values has all the latent ones beyond it.
+        start = xp.where(self.atoms.is_least & (atom == self.atoms.value[0]), -np.inf, start)
+        last = xp.where(self.atoms.value < np.inf, self.atoms.value, -np.inf).max()
+        stop = xp.where(self.atoms.is_greatest & (atom == last), np.inf, stop)
         lower, upper = xp.where(y > atom, stop, start), xp.where(y >= atom, stop, start)
         cells = (y - self.origin) / xp.where(self.step > 0, self.step, 1)
         edges = xp.ceil(cells - _OFF_LATTICE) - 0.5, xp.floor(cells + _OFF_LATTICE) + 0.5
@@ -141,14 +148,19 @@ class Support(NamedTuple):
         # The tolerance keeps a lattice's first point, which is computed, level with the data's own.
         floor, ceiling, near = self.floor, self.ceiling, _OFF_LATTICE * self.step
         too_low = (y < floor.value - near) | ((y == floor.value) & (floor.knee > floor.value))
-        too_high = (-y < ceiling.value) | ((-y == ceiling.value) & (ceiling.knee > ceiling.value))
+        too_high = (-y < ceiling.value - near) | (
+            (-y == ceiling.value) & (ceiling.knee > ceiling.value)
+        )
         lower = xp.where(y <= floor.value + near, -np.inf, xp.where(too_high, np.inf, ends[0]))
-        upper = xp.where(-y <= ceiling.value, np.inf, xp.where(too_low, -np.inf, ends[1]))
+        upper = xp.where(-y <= ceiling.value + near, np.inf, xp.where(too_low, -np.inf, ends[1]))
         return LatentInterval(lower, upper, slope)
 
 
-def _lattice_step(y: FloatArray, weight: FloatArray, at_end: BoolArray) -> FloatArray:
-    """The spacing of a coarse lattice that holds every y, or else 0."""
+def _lattice_step(y: FloatArray, weight: FloatArray, inner: FloatArray) -> FloatArray:
+    """The spacing of a coarse lattice that holds every y, or else 0.
+
+    The `inner` weights leave out the atoms at its ends.
+    """
     xp, used, eps = namespace(y, weight), weight > 0, np.finfo(y.dtype).eps
     ordered = xp.sort(xp.where(used, y, xp.where(used, y, -np.inf).max()))
     gaps, span = xp.diff(ordered, append=ordered[-1:]), ordered[-1] - ordered[0]
@@ -156,7 +168,6 @@ def _lattice_step(y: FloatArray, weight: FloatArray, at_end: BoolArray) -> Float
     least = xp.where(is_gap.any(), xp.where(is_gap, gaps, np.inf).min(), 1)
     step = span / xp.maximum(xp.round(span / least), 1)
     cells = (ordered - ordered[0]) / xp.where(step > 0, step, 1)
-    inner = xp.where(at_end, eps, 1) * weight
     first, third = (QUANTILE.best_constant(y, level, inner) for level in (0.25, 0.75))
     holds = (abs(cells - xp.round(cells)) < _OFF_LATTICE).all()
     holds &= (is_gap.sum() < _MOST_DISTINCT * used.sum() - 1) & (

@@ -14,27 +14,30 @@ from jax import Array
 
 from jqr.additive import intervals
 from jqr.additive.marginal import fewest_clusters
-from jqr.additive.penalized.uncertainty import ErrorModel
+from jqr.additive.penalized.uncertainty import ErrorModel, loosened
 from jqr.additive.pooled.roles import Roles
 from jqr.additive.pooled.scores import scale_step
 from jqr.additive.task import Task
 from jqr.core.arrays import concatenated, pick
 from jqr.core.dispatch import FloatArray, namespace
-from jqr.core.losses import QUANTILE, normal_density, normal_quantile
+from jqr.core.losses import QUANTILE, normal_cdf, normal_density, normal_quantile
 from jqr.core.parallel import each
 from jqr.distribution import shape as shapes
-from jqr.distribution.model import Conditional, DistributionModel
+from jqr.distribution.fitting import transformed_task
+from jqr.distribution.hurdle import Hurdle, probit_regression
+from jqr.distribution.model import Conditional, DistributionModel, finite
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
 
 # The location and the scale already count much of a shape step's noise. This share is its own; see
 # experiments/distribution_coverage.py.
 _SHAPE_SHARE = float(os.environ.get("SH", 0.3))
+_MOST_SCORE = 4.0  # Beyond it a sample quantile's variance says nothing more of a smooth law's.
 _NUDGE = 0.01  # The change of a step's effect over which its derivative is taken.
 
 
 class Covariances(NamedTuple):
-    """Those of the location, the log scale, and then each step of the shape, on a first axis.
+    """Those of the location, the log scale, each step of any shape, and any hurdle's two ends.
 
     Attributes:
         matrices: Of the error in each one's coordinates.
@@ -52,8 +55,22 @@ def _mean_row(design: Design, weight: Array) -> Array:
     return design.transpose_times(weight / weight.sum())
 
 
-def covariances(task: Task, model: DistributionModel, roles: Roles) -> Covariances:
-    """For a task whose y is T(y)."""
+def _of_hurdle(task: Task, hurdle: Hurdle, context: ErrorModel, roles: Roles) -> list[BlockMatrix]:
+    xp, found = task.precision.xp, []
+    regressor = roles.regressor(roles.hurdle, context.model, task.structure, task.problem)
+    for end in range(2):
+        own, _ = probit_regression(regressor, task.problem.y, hurdle.ends, xp.asarray(end > 0))
+        fit = pick(hurdle.predictor, slice(end, end + 1))
+        probit = own.problem.design.times(fit.theta[0])[None]
+        miss = normal_cdf(-probit)
+        rows = normal_density(probit), (miss * normal_cdf(probit)) ** 0.5, miss
+        found.append(context.covariances(own, loosened(own, fit), *rows))
+    return found
+
+
+def covariances(observed: Task, model: DistributionModel, roles: Roles) -> Covariances:
+    """Of a model that was fitted to this task."""
+    task = transformed_task(observed, model)
     pooled, structure, problem = model.pooled, task.structure, task.problem
     xp, context = namespace(problem), ErrorModel(task, pooled, task.cluster)
     scale_errors = scale_step(context.errors, problem.weight, first=xp.asarray(False))
@@ -74,11 +91,16 @@ def covariances(task: Task, model: DistributionModel, roles: Roles) -> Covarianc
             parts.append(
                 (own, pick(model.shape.predictor, step), scores - own.problem.mean(scores))
             )
+    matrices = [context.of_predictor(*part) for part in parts]
     weights = xp.stack([regressor.problem.weight for regressor, _, _ in parts])
-    is_step = np.arange(len(parts))[:, None] > 1
+    centres = xp.where(
+        np.arange(len(parts))[:, None] > 1, each(_mean_row, (problem.design,), weights), 0
+    )
+    if model.hurdle is not None:
+        matrices += _of_hurdle(observed, model.hurdle, context, roles)
     return Covariances(
-        matrices=concatenated([context.of_predictor(*part) for part in parts]),
-        centres=xp.where(is_step, each(_mean_row, (problem.design,), weights), 0),
+        matrices=concatenated(matrices),
+        centres=xp.pad(centres, ((0, len(matrices) - len(parts)), (0, 0))),
         noise=xp.stack([problem.mean(errors**2) for _, _, errors in parts[:2]]),
     )
 
@@ -103,6 +125,31 @@ def row_variances(
     return variances[:, : design.dense.shape[1]], critical
 
 
+def _variances(
+    task: Task, found: Covariances, rows: Conditional, variances: FloatArray, z: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """At inner scores: that of the law, as a score, and that of the predictors, in T(y)."""
+    xp, model, errors = namespace(rows, z), rows.model, rows.errors(z)
+    relative = errors**2 * variances[1][None]
+    if rows.effects is not None:
+        for step, nudge in enumerate(_NUDGE * np.eye(len(rows.effects), dtype=errors.dtype)):
+            slope = (
+                rows._replace(effects=rows.effects + nudge[:, None]).errors(z) - errors
+            ) / _NUDGE
+            relative = relative + _SHAPE_SHARE * slope**2 * variances[2 + step][None]
+    # The law's is that of a sample quantile, less what the location and the scale account for.
+    z = xp.clip(z, -_MOST_SCORE, _MOST_SCORE)
+    of_one_row = normal_cdf(z) * normal_cdf(-z) / normal_density(z) ** 2
+    counted = (found.noise[0] + model.law.quantile(z) ** 2 * found.noise[1]) / model.law.slope(
+        z
+    ) ** 2
+    count = model.pooled.errors.rows / model.pooled.design_effect[0]
+    of_law = xp.maximum(of_one_row - counted, 0) / count
+    if rows.is_marginal is not None:
+        of_law = xp.where(rows.is_marginal[None], of_one_row / fewest_clusters(task), of_law)
+    return of_law, variances[0][None] + rows.scale[None] ** 2 * relative
+
+
 def limits(
     task: Task,
     found: Covariances,
@@ -115,33 +162,22 @@ def limits(
     """At a vector of levels, as (levels, rows) in standard units."""
     xp, model, tau = namespace(rows, tau), rows.model, tau[:, None]
     variances, critical = row_variances(found, design, coverage, simultaneous)
-    critical, z = critical[:2].max(), normal_quantile(tau)
-    errors = rows.errors(z)
-    relative = errors**2 * variances[1][None]
-    for step in range(len(variances) - 2):
-        nudge = (_NUDGE * (np.arange(len(variances) - 2) == step)[:, None]).astype(errors.dtype)
-        slope = (rows._replace(effects=rows.effects + nudge).errors(z) - errors) / _NUDGE
-        relative = relative + _SHAPE_SHARE * slope**2 * variances[2 + step][None]
-
-    # The law's error is that of a sample quantile, less what the location and the scale account for.
-    in_score = tau * (1 - tau) / normal_density(z) ** 2
-    counted = (found.noise[0] + model.law.quantile(z) ** 2 * found.noise[1]) / model.law.slope(
-        z
-    ) ** 2
-    count = model.pooled.errors.rows / model.pooled.design_effect[0]
-    of_law = xp.maximum(in_score - counted, 0) / count
-    if rows.is_marginal is not None:
-        of_law = xp.where(rows.is_marginal[None], in_score / fewest_clusters(task), of_law)
-
-    centre, half = (
-        rows.transformed(z),
-        critical * (variances[0][None] + rows.scale[None] ** 2 * relative) ** 0.5,
+    critical, outer = critical[:2].max(), normal_quantile(tau)
+    inner = rows.inner_score(outer)
+    z, (of_law, of_predictors) = (
+        finite(inner),
+        _variances(task, found, rows, variances, finite(inner)),
     )
-    ends = []
+    centre, ends = rows.transformed(z), []
     for sign, unbounded in zip((-1, 1), intervals.unbounded(task, tau, coverage), strict=True):
-        moved = rows.transformed(z + sign * critical * of_law**0.5) - centre
-        bound = model.support.floor.value if sign < 0 else -model.support.ceiling.value
-        ends.append(
-            xp.where(unbounded, bound, rows.observed(centre + sign * xp.hypot(half, moved)))
+        shifted = inner
+        if rows.probits is not None:  # More mass on the least value lowers every quantile.
+            change = sign * critical * variances[-2:] ** 0.5 * np.array([[-1], [1]], z.dtype)
+            shifted = rows._replace(probits=rows.probits + change).inner_score(outer)
+        further = z + sign * xp.hypot(finite(shifted) - z, critical * of_law**0.5)
+        end = centre + sign * xp.hypot(
+            critical * of_predictors**0.5, rows.transformed(further) - centre
         )
+        end = xp.where(xp.isinf(inner), rows.transformed(finite(shifted)), end)
+        ends.append(rows.observed(end, xp.where(unbounded, sign * np.inf, shifted)))
     return ends[0], ends[1]

@@ -120,13 +120,15 @@ def _transformation(fit: DistributionFit, y: str) -> str:
 
 def _support(fit: DistributionFit) -> str:
     support, scale = fit.model.support, fit.task.y_scale
-    low, high = scale.undo(support.floor.value), scale.undo(-support.ceiling.value)
-    parts = [f"from {low:.6g} to {high:.6g}"]
-    atoms = np.unique(scale.undo(support.atoms.value))
+    bounds = np.array([support.floor.value, -support.ceiling.value])
+    ends = np.full(2, np.inf) if fit.model.hurdle is None else fit.model.hurdle.ends.values
+    parts = ["from {:.6g} to {:.6g}".format(*scale.undo(np.where(np.isfinite(ends), ends, bounds)))]
+    atoms = np.unique(scale.undo(np.append(support.atoms.value, ends)))
+    atoms = atoms[np.isfinite(atoms)]
     if support.step > 0:
         parts.append(f"in steps of {support.step * scale.unit:.6g}")
-    elif support.atoms.exist:
-        parts.append("with atoms at " + ", ".join(f"{own:.6g}" for own in atoms[atoms < np.inf]))
+    elif len(atoms):
+        parts.append("with atoms at " + ", ".join(f"{own:.6g}" for own in atoms))
     return ", ".join(parts)
 
 

@@ -17,6 +17,11 @@ class Roles(NamedTuple):
     scale: tuple[int, ...]
     shape: tuple[int, ...]
 
+    @property
+    def hurdle(self) -> tuple[int, ...]:
+        """Those of the probability of an atom at an end: the location's and the scale's."""
+        return tuple(sorted({*self.location, *self.scale}))
+
     @staticmethod
     def held(terms: tuple[int, ...], structure: Structure) -> np.ndarray:
         """Whether each coordinate is neither the intercept nor one of the `terms`'."""
