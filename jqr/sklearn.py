@@ -12,17 +12,23 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jqr.additive.engine import Engine
 from jqr.additive.fit import fit_terms
+from jqr.additive.gibbs.engine import Gibbs
 from jqr.additive.penalized.engine import Penalized
 from jqr.additive.result import AdditiveFit
+from jqr.core import checks
 from jqr.core.alignment import aligned, index_of
 from jqr.core.dispatch import FloatArray, compiled
 from jqr.core.losses import Loss, loss_named
+from jqr.distribution.fit import additive_distribution
+from jqr.distribution.result import DistributionFit
+from jqr.formula.distribution import Distribution
 from jqr.formula.fit import fit as fit_formula
+from jqr.formula.fit import fit_distribution
 from jqr.formula.model import Model
 from jqr.io.sheet import Table, as_sheet
 from jqr.local.fit import fit_local
 from jqr.local.method import LocalMethod
-from jqr.terms import linear, pspline
+from jqr.terms import Term, linear, pspline
 from jqr.terms.mrf import Neighbours
 
 _FEW_VALUES = 10  # A column with fewer distinct values shows no curve, and enters as a line.
@@ -148,7 +154,32 @@ class LocalRegressor(_Regressor):
         return np.moveaxis(np.asarray(self.fit_.predict(np.where(inside, x, nearest))), -1, 0)
 
 
-class AdditiveRegressor(_Regressor):
+def _term_for_each(columns: np.ndarray, weight: np.ndarray, k: int | None) -> list[Term]:
+    return [
+        pspline(x, k=k) if len(np.unique(x[weight > 0])) >= _FEW_VALUES else linear(x)
+        for x in columns.T
+    ]
+
+
+class _OnTerms(_Regressor):
+    """A regressor that has a formula, or else a term for each column."""
+
+    formula: str | None
+
+    def _formula_and_table(self, X: ArrayLike | Table, y: ArrayLike) -> tuple[str, Table]:
+        table = as_sheet(validate_data(self, X, skip_check_array=True))
+        return f"`(y)` ~ {str(self.formula).rpartition('~')[2]}", table.with_column(
+            "(y)", np.ravel(y)
+        )
+
+    def _new(self, X: ArrayLike | Table) -> Any:
+        check_is_fitted(self)
+        if self.formula is not None:
+            return X
+        return list(validate_data(self, X, reset=False, dtype=np.float64).T)
+
+
+class AdditiveRegressor(_OnTerms):
     """Additive quantile or expectile regression, with a P-spline for each column.
 
     A column with fewer than ten distinct values enters as a line.
@@ -198,12 +229,8 @@ class AdditiveRegressor(_Regressor):
             self.fit_ = self._fit_formula(X, y, sample_weight)
             return self
         columns, y, weight = self._read(X, y, sample_weight)
-        smooth = [len(np.unique(x[weight > 0])) >= _FEW_VALUES for x in columns.T]
-        terms = [
-            pspline(x, k=self.k) if is_smooth else linear(x)
-            for x, is_smooth in zip(columns.T, smooth, strict=True)
-        ]
-        lambdas = self.lambdas if any(smooth) else None
+        terms = _term_for_each(columns, weight, self.k)
+        lambdas = self.lambdas if any(term.margins for term in terms) else None
         self.fit_ = fit_terms(
             loss_named(self.loss), terms, y, self.tau, lambdas, self.smoothing, weight, self.method
         )
@@ -212,15 +239,13 @@ class AdditiveRegressor(_Regressor):
     def _fit_formula(
         self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> Model:
-        table = validate_data(self, X, skip_check_array=True)
         method = self.method
         if self.lambdas is not None or self.smoothing is not None:
             if method is not None:
                 raise ValueError("With a formula, give lambdas and smoothing to the method.")
             method = Penalized(lambdas=self.lambdas, smoothing=self.smoothing)
         return fit_formula(
-            f"`(y)` ~ {str(self.formula).rpartition('~')[2]}",
-            as_sheet(table).with_column("(y)", np.ravel(y)),
+            *self._formula_and_table(X, y),
             self.tau,
             loss=self.loss,
             method=method,
@@ -230,8 +255,75 @@ class AdditiveRegressor(_Regressor):
 
     def predict(self, X: ArrayLike | Table) -> np.ndarray:
         """The curves at each row of X: (rows,), or (rows, levels)."""
-        check_is_fitted(self)
-        new: Any = X
-        if self.formula is None:
-            new = list(validate_data(self, X, reset=False, dtype=np.float64).T)
+        new = self._new(X)
         return np.moveaxis(np.asarray(self.fit_.predict(new)), -1, 0)
+
+
+class DistributionRegressor(_OnTerms):
+    """Quantiles from one fit of the whole distribution, with a P-spline for each column.
+
+    A column with fewer than ten distinct values enters as a line.
+
+    Args:
+        tau: The level, or the vector of them, that `predict` gives. Changing it needs no new fit.
+        formula: The terms, such as "s(age) + sex". X is then a frame, and the model is
+            `jqr.fit_distribution`'s.
+        scale, shape, neighbours: As for `jqr.fit_distribution`. They need a formula.
+        method: As for `jqr.fit_distribution`.
+        k: The number of B-splines for each column, without a formula.
+
+    Attributes:
+        fit_: The `DistributionFit`, or with a formula the `Distribution`. It has every other answer.
+
+    References:
+        Kneib (2010), Semiparametric quantile and expectile regression.
+
+    Example:
+        >>> X, y = np.repeat([[0], [1]], 200, 0), np.random.default_rng(0).poisson(np.repeat([2, 20], 200))
+        >>> DistributionRegressor().fit(X, y).predict([[0], [1]])
+        array([ 2., 20.])
+    """
+
+    fit_: DistributionFit | Distribution
+    loss = "quantile"
+
+    def __init__(
+        self,
+        tau: ArrayLike = 0.5,
+        *,
+        formula: str | None = None,
+        scale: str | None = None,
+        shape: str | None = None,
+        method: Gibbs | None = None,
+        k: int | None = None,
+        neighbours: Mapping[str, Neighbours] | None = None,
+    ) -> None:
+        self.tau, self.formula, self.scale, self.shape = tau, formula, scale, shape
+        self.method, self.k, self.neighbours = method, k, neighbours
+
+    def fit(
+        self, X: ArrayLike | Table, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fit to X, (rows, columns), and y and the weights, (rows,)."""
+        checks.levels(self.tau)
+        if self.formula is not None:
+            self.fit_ = fit_distribution(
+                *self._formula_and_table(X, y),
+                scale=self.scale,
+                shape=self.shape,
+                method=self.method,
+                neighbours=self.neighbours,
+                weights=_by_index(sample_weight, X, y),
+            )
+            return self
+        if self.scale is not None or self.shape is not None:
+            raise ValueError("scale and shape name columns, so they need a formula.")
+        columns, y, weight = self._read(X, y, sample_weight)
+        terms = _term_for_each(columns, weight, self.k)
+        self.fit_ = additive_distribution(terms, y, method=self.method, weights=weight)
+        return self
+
+    def predict(self, X: ArrayLike | Table) -> np.ndarray:
+        """The quantiles at each row of X: (rows,), or (rows, levels)."""
+        new = self._new(X)
+        return np.moveaxis(np.asarray(self.fit_.quantile(self.tau, new)), -1, 0)

@@ -1,6 +1,11 @@
 """What the commands share: option types, checks on destinations, and output."""
 
-__lazy_modules__ = ["jqr.plots.additive", "matplotlib.figure"]
+__lazy_modules__ = [
+    "jqr.formula.distribution",
+    "jqr.formula.model",
+    "jqr.plots.additive",
+    "matplotlib.figure",
+]
 
 import sys
 from collections.abc import Callable
@@ -14,16 +19,19 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from jqr.core.losses import Loss
+from jqr.formula.distribution import Distribution
+from jqr.formula.model import Model
 from jqr.io.atomic import replacing
 from jqr.io.reading import STREAM
-from jqr.io.sheet import ReadOptions
+from jqr.io.sheet import ReadOptions, Sheet
 from jqr.io.writing import check_table_name
-from jqr.plots.additive import EffectPanel, plot_effects
+from jqr.plots.additive import plot_effects
 
 Numbers = Annotated[tuple[float, ...], Parameter(consume_multiple=True, negative=())]
 Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())]
 Stream = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 Output = Annotated[Path | None, Parameter(allow_leading_hyphen=True)]
+DEFAULT_LEVELS = 0.1, 0.5, 0.9
 LossName = Literal["quantile", "expectile"]
 
 
@@ -77,6 +85,20 @@ class Predictor[New](Protocol):
     def interval(self, new: New, /, *, coverage: float) -> tuple[ArrayLike, ArrayLike]: ...
 
 
+@dataclass(frozen=True)
+class _AtLevels:
+    """A distribution's quantiles at some levels, as a `Predictor`."""
+
+    distribution: Distribution
+    tau: np.ndarray
+
+    def predict(self, new: Sheet | None, /) -> np.ndarray:
+        return self.distribution.quantile(self.tau, new)
+
+    def interval(self, new: Sheet | None, /, *, coverage: float) -> tuple[np.ndarray, np.ndarray]:
+        return self.distribution.interval(self.tau, new, coverage=coverage)
+
+
 def curves[New](
     fit: Predictor[New], loss: Loss, new: New, coverage: float | None
 ) -> list[tuple[str, np.ndarray]]:
@@ -96,6 +118,21 @@ def draw(path: Path, fill: Callable[[Figure], object]) -> None:
         figure.savefig(draft, dpi=150)
 
 
-def draw_effects(path: Path, panels: list[EffectPanel]) -> None:
-    """Write a figure of an additive model's terms to a file."""
-    draw(path, lambda figure: plot_effects(panels, figure))
+def model_curves(
+    model: Model | Distribution, tau: np.ndarray, new: Sheet | None, coverage: float | None
+) -> list[tuple[str, np.ndarray]]:
+    """As `curves`: a distribution's quantiles at `tau`, or another model's at its own levels."""
+    fit = _AtLevels(model, tau) if isinstance(model, Distribution) else model
+    return curves(fit, model.fit.task.loss, new, coverage)
+
+
+def draw_model(
+    path: Path, model: Model | Distribution, tau: np.ndarray, coverage: float | None
+) -> None:
+    """Write a distribution's centile chart, or a figure of another model's terms, to a file."""
+    if isinstance(model, Distribution):
+        draw(
+            path, lambda figure: model.plot(None, figure.add_subplot(), tau=tau, coverage=coverage)
+        )
+    else:
+        draw(path, lambda figure: plot_effects(model.panels(coverage or 0.95), figure))

@@ -3,20 +3,24 @@
 __lazy_modules__ = ["jqr.plots.additive"]
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from cyclopts import Parameter
 
 from jqr.additive.engine import Engine
 from jqr.additive.engines import ENGINES
+from jqr.additive.gibbs.engine import Gibbs
 from jqr.cli import common
 from jqr.cli.common import LossName, Names, Numbers, Output, Reading, Stream
 from jqr.core import checks, text
 from jqr.core.labels import folded
 from jqr.formula.columns import term_call
-from jqr.formula.effects import effects_table
+from jqr.formula.distribution import Distribution
 from jqr.formula.fit import fit as fit_formula
-from jqr.formula.parsing import Formula, parse
+from jqr.formula.fit import fit_distribution
+from jqr.formula.model import Model
+from jqr.formula.parsing import Formula, parse_predictors
 from jqr.io.reading import read_sheet
 from jqr.io.sheet import ReadOptions
 from jqr.io.writing import write_table
@@ -28,9 +32,12 @@ def fit(
     formula: str,
     /,
     *,
-    tau: Numbers = (0.1, 0.5, 0.9),
+    tau: Numbers = common.DEFAULT_LEVELS,
     loss: LossName = "quantile",
     method: Literal["penalized", "gibbs", "boosting"] = "penalized",
+    distribution: Annotated[bool, Parameter(negative=())] = False,
+    scale: str | None = None,
+    shape: str | None = None,
     save: Path | None = None,
     output: Output = None,
     effects: Path | None = None,
@@ -66,10 +73,13 @@ def fit(
         tau: The levels, each between 0 and 1.
         loss: The kind of curve.
         method: The engine.
+        distribution: Fit the whole distribution, of which --tau then picks the quantiles to show.
+        scale: Distribution: the terms of the scale, or 1 for none. By default, the formula's.
+        shape: Distribution: those of the errors' shape. By default, the scale's.
         save: Keep the model in this file, for jqr predict. It holds the rows of the fit.
         output: Write the input with its fitted values to this table, or - for standard output.
         effects: Write each term's effect on a grid to this table.
-        plot: Draw the effects in this file (.png, .pdf or .svg).
+        plot: Draw the effects, or a distribution's centile chart, in this file (.png, .pdf or .svg).
         interval: Add confidence limits of this coverage to --output; the others have 0.95.
         neighbours: For mrf, a table with two columns of neighbouring regions. With several
             fields, write COLUMN=FILE for each.
@@ -88,7 +98,21 @@ def fit(
         df: Boosting: each learner's degrees of freedom.
         groups: Boosting: a column of labels whose rows share a fold.
     """
-    levels, parsed = np.unique(checks.levels(tau)), parse(formula)
+    levels = np.unique(checks.levels(tau))
+    parsed = Formula.union(parse_predictors(formula, scale, shape))
+    if distribution:
+        foreign = {
+            "loss": loss != "quantile",
+            "method boosting": method == "boosting",
+            "criterion": criterion,
+            "lambdas": lambdas,
+            "smoothing": smoothing is not None,
+            "posterior": posterior,
+        }
+        for name in filter(foreign.__getitem__, foreign):
+            raise ValueError(f"--{name} cannot go with --distribution.")
+    elif scale is not None or shape is not None:
+        raise ValueError("--scale and --shape belong to --distribution.")
     engine = _engine(
         method,
         penalized=dict(criterion=criterion, lambdas=lambdas or None, smoothing=smoothing),
@@ -98,31 +122,27 @@ def fit(
     maps = _maps(parsed, neighbours)
     common.check_interval(interval)
     common.check_paths([file, *maps.values()], plot, save, output, effects)
-    if plot is not None:
+    if plot is not None and not distribution:
         check_panel_count(len(parsed.terms))
     names = [*parsed.columns(), *(name for name in (weights, cluster, groups) if name)]
     sheet = read_sheet(file, names, reading)
     options = ReadOptions(encoding=sheet.options.encoding)
     edges = {column: _edges(path, options) for column, path in maps.items()}
-    model = fit_formula(
-        formula,
-        sheet,
-        levels,
-        loss=loss,
-        method=engine,
-        neighbours=edges,
-        weights=weights,
-        cluster=cluster,
-    )
+    rows = dict[str, Any](neighbours=edges, weights=weights, cluster=cluster)
+    model: Model | Distribution
+    if distribution:
+        sampler = engine if isinstance(engine, Gibbs) else None
+        model = fit_distribution(formula, sheet, scale=scale, shape=shape, method=sampler, **rows)
+    else:
+        model = fit_formula(formula, sheet, levels, loss=loss, method=engine, **rows)
     common.say(model.summary(), output)
     if plot is not None:
-        common.draw_effects(plot, model.panels(interval or 0.95))
+        common.draw_model(plot, model, levels, interval)
     if output is not None:
-        curves = common.curves(model, model.fit.task.loss, None, interval)
-        write_table(output, sheet.items(), curves)
+        write_table(output, sheet.items(), common.model_curves(model, levels, None, interval))
     if effects is not None:
-        table = effects_table(model.fit, interval or 0.95, simultaneous=False)
-        write_table(effects, [], [(name, np.array(values)) for name, values in table.items()])
+        table = model.effects(coverage=interval or 0.95)
+        write_table(effects, [], [(name, table[name].to_numpy()) for name in table])
     if save is not None:  # Last, so that a run that fails leaves an earlier model in place.
         model.save(save)
 

@@ -1,9 +1,15 @@
 """`jqr predict`: a saved model at the rows of a file."""
 
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from cyclopts import Parameter
 
 from jqr.cli import common
-from jqr.cli.common import Output, Reading, Stream
+from jqr.cli.common import Numbers, Output, Reading, Stream
+from jqr.core import checks
+from jqr.formula.distribution import Distribution
 from jqr.formula.model import Model
 from jqr.formula.saving import load
 from jqr.io.reading import STREAM, read_sheet
@@ -20,6 +26,8 @@ def predict(
     interval: float | None = None,
     plot: Path | None = None,
     x: str | None = None,
+    tau: Numbers = (),
+    z_score: Annotated[bool, Parameter(negative=())] = False,
     reading: Reading = None,
 ) -> None:
     """Write a file's rows with a saved model's predictions.
@@ -33,15 +41,21 @@ def predict(
         interval: Add confidence limits of this coverage, such as 0.95.
         plot: Draw the model in this file (.png, .pdf or .svg).
         x: For a local fit, the column of its covariate.
+        tau: For a distribution, the levels of its quantiles; by default 0.1, 0.5 and 0.9.
+        z_score: For a distribution, add the z-score of each row's response.
     """
     common.check_interval(interval)
     common.check_paths([model, file], plot, None, output)
-    fit = load(model)
-    if isinstance(fit, Model):
-        sheet = read_sheet(file, fit.parsed.columns(response=False), reading)
-        columns = common.curves(fit, fit.fit.task.loss, sheet, interval)
+    levels, fit = np.unique(checks.levels(tau or common.DEFAULT_LEVELS)), load(model)
+    if (tau or z_score) and not isinstance(fit, Distribution):
+        raise ValueError("--tau and --z-score are for a model from jqr fit --distribution.")
+    if isinstance(fit, Model | Distribution):
+        sheet = read_sheet(file, fit.parsed.columns(response=z_score), reading)
+        columns = common.model_curves(fit, levels, sheet, interval)
+        if z_score and isinstance(fit, Distribution):
+            columns.append(("z_score", fit.z_score(sheet)))
         if plot is not None:
-            common.draw_effects(plot, fit.panels(interval or 0.95))
+            common.draw_model(plot, fit, levels, interval)
     elif not isinstance(fit, LocalFit):
         raise ValueError(f"{model} was fitted to arrays, and knows no columns. Use it in Python.")
     elif x is None:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jqr.additive.marginal import fewest_clusters
 from jqr.additive.pooled.model import PooledModel
@@ -13,7 +14,7 @@ from jqr.additive.pooled.scores import scale_step
 from jqr.additive.ranks import row_ranks
 from jqr.additive.task import Task
 from jqr.core.arrays import constant, pick
-from jqr.core.control import scan, update_if
+from jqr.core.control import update_if
 from jqr.core.dispatch import BoolArray, FloatArray, namespace, portable
 from jqr.distribution.derivatives import with_derivatives
 from jqr.distribution.hurdle import Ends, fit_hurdle
@@ -60,6 +61,15 @@ class _Choices(NamedTuple):
     pooled: PooledModel
 
 
+class _Setting(NamedTuple):
+    """What the transformations are compared under, and whether they have yet to be."""
+
+    logits: FloatArray
+    margins: Margins
+    design_effect: FloatArray
+    is_new: BoolArray
+
+
 def _choose(latent: Task, roles: Roles) -> _Choices:
     """The transformation, and the bases and the pooled model under it.
 
@@ -69,40 +79,42 @@ def _choose(latent: Task, roles: Roles) -> _Choices:
     (xp, dtype), y = latent.precision, latent.problem.y
     response, latent = SortedResponse.of(y, latent.problem.weight), latent.adaptable()
 
+    plain = [term.margins for term in latent.structure.terms]
+
     def fitted(logits: FloatArray) -> _Choices:
         task = with_response(latent, response.transformation(logits).apply(y))
         task = task.with_pooled(adapts=True, roles=roles)
         assert task.pooled is not None
         return _Choices(logits, [term.margins for term in task.structure.terms], task.pooled)
 
-    def compared(margins: Margins, design_effect: FloatArray) -> FloatArray:
-        return choose_logits(latent.with_margins(margins), design_effect, roles)
+    def compared(last: _Setting) -> FloatArray:
+        logits = choose_logits(latent.with_margins(last.margins), last.design_effect, roles)
+        return xp.where(xp.isclose(logits, last.logits, 0, _SAME_LOGITS).all(), last.logits, logits)
 
-    plain = (
-        [term.margins for term in latent.structure.terms],
-        xp.ones(len(latent.structure.terms) + 1, dtype),
-    )
-
-    def revised(first: _Choices) -> FloatArray:
-        pairs = zip(chain(*first.margins), chain(*plain[0]), strict=True)
+    def following(found: _Choices) -> _Setting:
+        pairs = zip(chain(*found.margins), chain(*plain), strict=True)
         moved = [new.differs_from(old) for new, old in pairs if new.adaptation is not None]
-        doubted = xp.stack([first.pooled.design_effect[0] > 1, *moved]).any()
-        logits = update_if(
-            xp, doubted, lambda _: compared(first.margins, first.pooled.design_effect), first.logits
-        )
-        return xp.where(
-            xp.isclose(logits, first.logits, 0, _SAME_LOGITS).all(), first.logits, logits
+        effect = found.pooled.design_effect
+        return _Setting(
+            found.logits, found.margins, effect, xp.stack([effect[0] > 1, *moved]).any()
         )
 
+    def revised(last: _Setting) -> FloatArray:
+        return update_if(xp, last.is_new, lambda _: compared(last), last.logits)
+
+    start = _Setting(
+        xp.full(2, np.nan, dtype), plain, xp.ones(len(plain) + 1, dtype), xp.asarray(True)
+    )
     if xp is np:
-        logits = revised(first := fitted(compared(*plain)))
+        first = fitted(revised(start))
+        logits = revised(following(first))
         return first if np.array_equal(logits, first.logits) else fitted(logits)
 
-    def one_pass(logits: FloatArray, is_first: BoolArray) -> tuple[FloatArray, _Choices]:
-        found = fitted(logits)  # As a loop, both fits share their compiled code.
-        return update_if(xp, is_first, lambda _: revised(found), logits), found
+    def one_pass(last: _Setting, _: None) -> tuple[_Setting, _Choices]:
+        found = fitted(revised(last))
+        return following(found), found
 
-    return pick(scan(xp, one_pass, compared(*plain), np.array([True, False]))[1], 1)
+    return pick(lax.scan(one_pass, start, length=2)[1], 1)  # Both passes share their compiled code.
 
 
 def pooled_errors(task: Task, pooled: PooledModel, roles: Roles) -> tuple[PooledModel, FloatArray]:

@@ -4,7 +4,6 @@ The errors' density is left free, so their part of the likelihood is minus their
 transformation then wins by making effects add and the errors alike, and not by making them normal.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -34,11 +33,8 @@ _CANDIDATES = np.array(
 _FOLLOWS = np.array([-1, -1, 1, 2, 1, -1, -1, 6], np.int32)
 # The logarithms in order of their logits, between which a parabola interpolates.
 _LOGARITHMS, _SPACING = np.array([3, 2, 1, 4]), 2.5
-_AGAINST_ORIGIN = float(os.environ.get("AO", 3))  # The log prior odds against each origin.
 _MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
-_WIDTH = float(
-    os.environ.get("WI", 0.5)
-)  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
+_WIDTH = 0.5  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
 _MOST_START = 3.0  # In log lambda. A stiffer start could miss detail.
 _CELL = 4  # Entries of the errors' table in a cell of the entropy, which is half a logit.
 
@@ -101,13 +97,16 @@ def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> Floa
         for terms, ridge in ((roles.location, False), (roles.scale, True))
     ]
 
+    # Each origin is charged as by Schwarz's criterion.
+    cost = xp.log((problem.weight > 0).sum(dtype=dtype)) / 2
+
     def score(now: _Search) -> _Search:
         own, is_own = now.candidates[now.tried], xp.arange(len(candidates)) == now.tried
         logits = xp.where(xp.isnan(own), now.candidates[now.scores.argmax()], own)
         transformation = response.transformation(logits)
         t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
         found, log_ratios = _log_likelihood(regressors, t, slope, now.log_ratios)
-        found = found / design_effect[0] - _AGAINST_ORIGIN * xp.isfinite(logits).sum(dtype=dtype)
+        found = found / design_effect[0] - cost * xp.isfinite(logits).sum(dtype=dtype)
         return now._replace(
             candidates=xp.where(is_own[:, None], logits[None], now.candidates),
             scores=xp.where(is_own & xp.isfinite(found), found, now.scores),
