@@ -5,23 +5,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jqr.additive.gibbs import sampler
 from jqr.additive.gibbs.sampler import GibbsState, Posterior
+from jqr.additive.gibbs.stages import Kernel
+from jqr.additive.gibbs.variances import VAGUE, default_rates, dispersed
 from jqr.additive.newton import solver
 from jqr.additive.newton.marginal_likelihood import FitSettings, LossPoint, estimate_noise
 from jqr.additive.problem import Problem
 from jqr.additive.task import Task
-from jqr.core.arrays import choose
-from jqr.core.dispatch import FloatArray, IntArray
+from jqr.core.dispatch import FloatArray
 from jqr.core.losses import QUANTILE
 from jqr.linalg.gram import gram
-
-_VAGUE = 1e-3  # The usual vague inverse gamma shape, and its rate relative to the scale.
-# The default prior of a variance fades out at this share of the variance below which the term's
-# penalised part is all but gone. Letting it go lower would only slow the chain.
-_NEGLIGIBLE_SHARE = 0.05
 
 
 class InverseGammaPriors(NamedTuple):
@@ -43,12 +39,10 @@ def prepare(
     density = estimate_noise(problem, QUANTILE, point, pilot.edf.sum()).curvature
     scale = tau * (1 - tau) / density
     information = density * gram(problem.with_banded_field(0).design, problem.weight).diagonal()
-    ratios = jnp.where(penalty.diagonals > 0, penalty.diagonals / information[None], jnp.inf)
-    negligible = jnp.nan_to_num(scale * ratios.min(1), posinf=1.0)
+    rates = default_rates(penalty, information, scale)
     if priors is None:
-        shape = jnp.full_like(tau, _VAGUE)
-        priors = InverseGammaPriors(shape, _VAGUE * scale, _NEGLIGIBLE_SHARE * negligible)
-    rates = jnp.broadcast_to(priors.variance_rate, negligible.shape)
+        priors = InverseGammaPriors(jnp.full_like(tau, VAGUE), VAGUE * scale, rates)
+    rates = jnp.broadcast_to(priors.variance_rate, rates.shape)
     posterior = Posterior(
         tau=tau,
         prior_shape=jnp.asarray(priors.shape),
@@ -61,37 +55,11 @@ def prepare(
     return posterior, pilot.edf
 
 
-def _dispersed(key: Array, mode: GibbsState) -> GibbsState:
-    """A start for one chain. Chains start apart, or their agreement would show nothing."""
-    noise = jax.random.normal(key, mode.variances.shape, mode.variances.dtype)
-    return mode._replace(variances=mode.variances * jnp.exp(noise))
+def _start(key: Array, problem: Problem, posterior: Posterior, mode: GibbsState) -> GibbsState:
+    return mode._replace(variances=dispersed(key, mode.variances))
 
 
-class MarkovChain(NamedTuple):
-    """A chain's target, its last state, and its number among the chains of its level."""
-
-    posterior: Posterior
-    state: GibbsState
-    number: IntArray
-
-
-@partial(jax.jit, static_argnames=("sweeps",))
-def advance(
-    problem: Problem, seed: Array, done: Array, chain: MarkovChain, *, sweeps: int
-) -> GibbsState:
-    """The next `sweeps` states of a chain that has had `done`, on a new first axis.
-
-    Each sweep's key comes from its number, so the draws do not depend on how they are divided up.
-    """
-    chain_key = jax.random.fold_in(jax.random.wrap_key_data(seed), chain.number)
-    start_key, key = jax.random.split(chain_key)
-    state = choose(done == 0, _dispersed(start_key, chain.state), chain.state)
-
-    def sweep(state: GibbsState, number: Array) -> tuple[GibbsState, GibbsState]:
-        state = sampler.step(jax.random.fold_in(key, number), problem, chain.posterior, state)
-        return state, state
-
-    return lax.scan(sweep, state, done + jnp.arange(sweeps, dtype=jnp.int32))[1]
+KERNEL = Kernel(_start, sampler.step)
 
 
 class Sampler(NamedTuple):
@@ -110,7 +78,7 @@ class Sampler(NamedTuple):
 
     def init(self, key: Array) -> GibbsState:
         """A random state near the posterior mode. States are in standard units."""
-        return _dispersed(key, self.posterior.mode)
+        return _start(key, self.problem, self.posterior, self.posterior.mode)
 
     def step(self, key: Array, state: GibbsState) -> GibbsState:
         """The state after one more sweep."""

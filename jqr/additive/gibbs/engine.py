@@ -13,24 +13,21 @@ from numpy.typing import ArrayLike
 from jqr.additive.assembly import JoinCoordinates
 from jqr.additive.engine import Engine, Solution, Uncertainty, sample_covariance
 from jqr.additive.gibbs import chains
-from jqr.additive.gibbs.chains import InverseGammaPriors, MarkovChain, Sampler
+from jqr.additive.gibbs.chains import InverseGammaPriors, Sampler
 from jqr.additive.gibbs.draws import Draws, warn_of_poor_mixing, worst_mixing
 from jqr.additive.gibbs.sampler import GibbsState, Posterior
+from jqr.additive.gibbs.stages import check_size, key_data, run_chains
 from jqr.additive.penalized import uncertainty
 from jqr.additive.task import Task, Terms, read_single_task
 from jqr.core import checks
-from jqr.core.arrays import concatenated, pick, without_derivatives
+from jqr.core.arrays import pick, without_derivatives
 from jqr.core.dispatch import FloatArray, IntArray, is_traced
 from jqr.core.losses import QUANTILE
 from jqr.core.parallel import check_mesh, each
-from jqr.core.threads import progress
 from jqr.io import documents
 from jqr.io.documents import Document
 
-# Between two updates of the progress bar: the most sweeps, and the most of them times the rows.
-_CHUNK, _CHUNK_ROWS = 50, 2**22
 _LEAST_DRAWS = 4  # Split R-hat needs two in each half of a chain.
-MAX_DRAWN = 500_000_000  # The numbers that are kept: 4 GB.
 
 
 @jax.tree_util.register_dataclass
@@ -104,7 +101,7 @@ class Gibbs(Engine):
             task = jax.tree.map(jnp.asarray, task)
         xp = task.precision.xp
         posteriors, edf = self._posteriors(task)
-        draws = self._sample(task, posteriors)
+        draws = run_chains(self, chains.KERNEL, task.scaled_problem(), posteriors, posteriors.mode)
         theta = draws.theta.mean((1, 2))
         return Solution(
             theta=theta,
@@ -123,12 +120,7 @@ class Gibbs(Engine):
         return task.with_pooled(adapts=True) if self.posterior == "calibrated" else task
 
     def _check_size(self, task: Task) -> None:
-        kept = len(task.tau) * self.chains * self.draws * task.structure.shape.size
-        if kept > MAX_DRAWN:
-            raise ValueError(
-                f"The draws would hold {kept:,} numbers, and the limit is {MAX_DRAWN:,}. Ask for "
-                "fewer draws, chains or levels."
-            )
+        check_size(self, len(task.tau) * task.structure.shape.size)
 
     def _posteriors(self, task: Task) -> tuple[Posterior, FloatArray]:
         _check(task)
@@ -139,25 +131,6 @@ class Gibbs(Engine):
         sample_scale = self.posterior == "plain"
         return each(
             chains.prepare, (task.scaled_problem(), priors), task.tau, sample_scale=sample_scale
-        )
-
-    def _sample(self, task: Task, posteriors: Posterior) -> GibbsState:
-        """The draws that are kept, with axes (fit, chain, draw) in front."""
-        xp, fits, total = task.precision.xp, len(task.tau), self.warmup + self.draws
-        posteriors = jax.tree.map(lambda values: xp.repeat(values, self.chains, 0), posteriors)
-        numbers = np.tile(np.arange(self.chains, dtype=np.int32), fits)
-        sweeps = max(1, min(_CHUNK, _CHUNK_ROWS // len(task.problem.y))) if xp is np else total
-        seed, kept = xp.asarray(key_data(self.seed)), []
-        problem = task.scaled_problem()
-        running = MarkovChain(posteriors, posteriors.mode, numbers)
-        for done in progress(range(0, total, sweeps), "Sampling"):
-            shared = problem, seed, np.int32(done)
-            states = each(chains.advance, shared, running, mesh=self.mesh, sweeps=sweeps)
-            running = running._replace(state=pick(states, np.s_[:, -1]))
-            kept.append(pick(states, np.s_[:, max(self.warmup - done, 0) : total - done]))
-        return jax.tree.map(
-            lambda values: values.reshape(fits, self.chains, *values.shape[1:]),
-            concatenated(kept, axis=1),
         )
 
     @override
@@ -227,13 +200,3 @@ def _check(task: Task) -> None:
         raise ValueError("Gibbs sampling is for quantiles; fit expectiles with Penalized().")
     if task.width is not None or (task.lambdas is not None and task.lambdas.size):
         raise ValueError("Gibbs samples its smoothing, so it takes no lambdas or smoothing.")
-
-
-def key_data(seed: int | IntArray) -> IntArray:
-    """The two integers of a random key, from a seed, a key, or those integers."""
-    if isinstance(seed, jax.Array | np.ndarray) and seed.shape == (2,):
-        return seed
-    with jax.ensure_compile_time_eval():
-        if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-            return jax.random.key_data(seed)
-        return jax.random.key_data(jax.random.key(seed))

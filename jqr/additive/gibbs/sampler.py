@@ -10,24 +10,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import gammaln
 
+from jqr.additive.gibbs.variances import (
+    Approximation,
+    Coefficients,
+    VariancePrior,
+    draw_variances,
+    move_jointly,
+)
 from jqr.additive.problem import Problem
-from jqr.core.arrays import choose, matmul, weighted_mean
+from jqr.core.arrays import weighted_mean
 from jqr.core.losses import QUANTILE
 from jqr.linalg.cholesky import factorise
-from jqr.linalg.design import IN_RANGE
 from jqr.linalg.gram import gram
-from jqr.linalg.penalty import Penalty
 
 # Overrelaxation offsets the slowness that the mixture brings, above all at outer levels. Too much
 # of it slows the variances, which are the slowest at central ones. So it is this factor times
 # |1 - 2 tau|, with a floor. No constant here changes the posterior, only how fast chains mix.
 _OVERRELAXATION, _LEAST_OVERRELAXATION = 0.8, 0.25
-_LONGEST_PROPOSAL = 3.0  # For a log variance, whose posterior can span several units.
-_FULL_PROPOSAL_SIZE = 25  # A term with more coordinates gets shorter proposals, as 1 / sqrt(size).
 _PROPOSALS = 2  # For each variance in a sweep. Each costs a pass over the rows.
-_SERIES_TERMS = 14  # Of a matrix exponential: enough for proposals of that length.
 
 
 class GibbsState(NamedTuple):
@@ -95,111 +96,25 @@ def _draw_coefficients(
     return jnp.where(posterior.aliased, 0, state.theta + factor.backward(step)[:, 0])
 
 
-def _conditional_rates(penalty: Penalty, posterior: Posterior, theta: Array) -> Array:
-    return posterior.variance_rates + matmul(penalty.each_times(theta), theta) / 2
-
-
-def _log_prior(penalty: Penalty, posterior: Posterior, theta: Array, variances: Array) -> Array:
-    """The log prior density of theta and the log variances, up to a constant."""
-    rates = _conditional_rates(penalty, posterior, theta)
-    each = posterior.prior_shape * jnp.log(variances) + rates / variances
-    return penalty.log_determinant(1 / variances) / 2 - each.sum()
-
-
-def _draw_variances(key: Array, penalty: Penalty, posterior: Posterior, state: GibbsState) -> Array:
-    """Conjugate inverse gamma draws.
-
-    The variances of a surface share a determinant, so theirs are Metropolis-Hastings proposals.
-    """
-    draw_key, accept_key = jax.random.split(key)
-    rates = _conditional_rates(penalty, posterior, state.theta)
-
-    def shapes(variances: Array) -> Array:
-        return posterior.prior_shape + penalty.shares(1 / variances).sum(1) / 2
-
-    def log_target_over_proposal(new: Array, old: Array) -> Array:
-        shape = shapes(old)
-        proposal = shape * jnp.log(rates / new) - gammaln(shape) - rates / new
-        return _log_prior(penalty, posterior, state.theta, new) - proposal.sum()
-
-    drawn = rates / jax.random.gamma(draw_key, shapes(state.variances), dtype=rates.dtype)
-    acts = penalty.diagonals > 0
-    overlaps = (acts & (acts.sum(0, keepdims=True) > 1)).any(1)
-    kept = jnp.where(overlaps, state.variances, drawn)
-    log_ratio = log_target_over_proposal(drawn, kept) - log_target_over_proposal(kept, drawn)
-    log_uniform = -jax.random.exponential(accept_key, dtype=rates.dtype)
-    return jnp.where(log_ratio > log_uniform, drawn, kept)
-
-
-def _rescaled(penalty: Penalty, theta: Array, logs: Array) -> Array:
-    """theta times exp(logs), except for a field's smooth part, which the data determine.
-
-    The map is D exp(A) D, for D = diag(exp(logs / 2)) and a matrix A of the field's off-diagonal
-    entries. A has trace 0, so the Jacobian is exp(sum logs), and the opposite `logs` undo the map.
-    """
-    row, column, value, owner = penalty.off_diagonal
-    if not len(value):
-        return theta * jnp.exp(logs)
-    half = jnp.exp(logs / 2)
-    entries = logs[row] * value / penalty.diagonals[owner, row]
-
-    def horner_step(done: Array, total: Array) -> Array:
-        products = entries * total[column] / (_SERIES_TERMS - done).astype(theta.dtype)
-        return (half * theta).at[row].add(products, **IN_RANGE)
-
-    terms = jnp.where(entries.any(), _SERIES_TERMS, 0)  # A is 0 unless the field's variance moves.
-    return half * lax.fori_loop(0, terms, horner_step, half * theta)
-
-
-class _MetropolisState(NamedTuple):
-    draw: GibbsState
-    mode: Array  # Roughly that of theta, at the draw's variances.
-    log_density: Array
-
-
-def _move_jointly(
-    key: Array, problem: Problem, posterior: Posterior, state: GibbsState
+def _update_variances(
+    keys: tuple[Array, Array], problem: Problem, posterior: Posterior, state: GibbsState
 ) -> GibbsState:
-    """Metropolis moves of each variance together with theta, in a partially non-centred form.
+    """Draw the variances, and then move them together with theta."""
+    penalty, weight, mode = problem.penalty, jnp.asarray(problem.weight), posterior.mode
+    prior = VariancePrior(posterior.prior_shape, posterior.variance_rates)
+    guide = Approximation(
+        posterior.information / state.scale, Coefficients(mode.theta, mode.variances)
+    )
+    total_weight = weight.sum() / state.scale
 
-    Given the coordinates that it keeps small, a variance can hardly move, so the conjugate draw
-    alone is slow. Here they follow their conditional mode, and their distance from it follows their
-    conditional standard deviation. Compare the interweaving of Yu and Meng (2011).
-    """
-    penalty, weight, dtype = problem.penalty, jnp.asarray(problem.weight), problem.y.dtype
-    total_weight, information = weight.sum() / state.scale, posterior.information / state.scale
+    def log_likelihood(theta: Array) -> Array:
+        risk = weighted_mean(weight, QUANTILE.value(problem.residual(theta), posterior.tau))
+        return -(total_weight * risk)
 
-    def log_precision(variances: Array) -> Array:
-        total = information + matmul(1 / variances, penalty.diagonals)
-        return jnp.log(jnp.where(penalty.unpenalised, 1, total))
-
-    def conditional_mode(variances: Array) -> Array:
-        logs = log_precision(posterior.mode.variances) - log_precision(variances)
-        logs = jnp.clip(logs, -2 * _LONGEST_PROPOSAL, _LONGEST_PROPOSAL)
-        return _rescaled(penalty, posterior.mode.theta, logs)
-
-    def log_density(draw: GibbsState) -> Array:
-        risk = weighted_mean(weight, QUANTILE.value(problem.residual(draw.theta), posterior.tau))
-        return _log_prior(penalty, posterior, draw.theta, draw.variances) - total_weight * risk
-
-    def move(old: _MetropolisState, drawn: tuple[Array, Array]) -> tuple[_MetropolisState, None]:
-        step, log_uniform = drawn
-        variances = old.draw.variances * jnp.exp(step)
-        logs = (log_precision(old.draw.variances) - log_precision(variances)) / 2
-        mode = conditional_mode(variances)
-        theta = mode + _rescaled(penalty, old.draw.theta - old.mode, logs)
-        draw = GibbsState(theta, state.scale, variances)
-        new = _MetropolisState(draw, mode, log_density(draw))
-        return choose(new.log_density - old.log_density + logs.sum() > log_uniform, new, old), None
-
-    step_key, accept_key = jax.random.split(key)
-    moves, sizes = _PROPOSALS * len(state.variances), (penalty.diagonals > 0).sum(1, dtype=dtype)
-    longest = _LONGEST_PROPOSAL * jnp.minimum(1, _FULL_PROPOSAL_SIZE**0.5 / jnp.sqrt(sizes))
-    steps = jnp.tile(jnp.diag(longest), (_PROPOSALS, 1))
-    steps *= jax.random.uniform(step_key, (moves, 1), dtype, -1)
-    log_uniforms = -jax.random.exponential(accept_key, (moves,), dtype)
-    start = _MetropolisState(state, conditional_mode(state.variances), log_density(state))
-    return lax.scan(move, start, (steps, log_uniforms))[0].draw
+    own = Coefficients(state.theta, state.variances)
+    own = own._replace(variances=draw_variances(keys[0], penalty, prior, own))
+    own = move_jointly(keys[1], penalty, prior, own, log_likelihood, guide, _PROPOSALS)
+    return GibbsState(own.theta, state.scale, own.variances)
 
 
 def step(key: Array, problem: Problem, posterior: Posterior, state: GibbsState) -> GibbsState:
@@ -216,5 +131,4 @@ def step(key: Array, problem: Problem, posterior: Posterior, state: GibbsState) 
     state = state._replace(theta=_draw_coefficients(theta_key, problem, posterior, state, residual))
     if not len(state.variances):
         return state
-    variances = _draw_variances(variance_key, problem.penalty, posterior, state)
-    return _move_jointly(joint_key, problem, posterior, state._replace(variances=variances))
+    return _update_variances((variance_key, joint_key), problem, posterior, state)
