@@ -1,0 +1,1 @@
+"""The whole conditional distribution of the response."""
