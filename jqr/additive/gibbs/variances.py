@@ -73,10 +73,18 @@ def _log_prior(penalty: Penalty, prior: VariancePrior, state: Coefficients) -> A
     return penalty.log_determinant(1 / state.variances) / 2 - each.sum()
 
 
+def _gamma_variates(key: Array, shapes: Array) -> Array:
+    return jax.random.gamma(key, shapes, dtype=shapes.dtype)
+
+
 def draw_variances(
-    key: Array, penalty: Penalty, prior: VariancePrior, state: Coefficients
+    key: Array,
+    penalty: Penalty,
+    prior: VariancePrior,
+    state: Coefficients,
+    gamma: Callable[[Array, Array], Array] = _gamma_variates,
 ) -> Array:
-    """Conjugate inverse gamma draws.
+    """Conjugate inverse gamma draws. `gamma` draws from Gamma(shape, 1), given a key and shapes.
 
     The variances of a surface share a determinant, so theirs are Metropolis-Hastings proposals.
     """
@@ -91,7 +99,7 @@ def draw_variances(
         proposal = shape * jnp.log(rates / new) - gammaln(shape) - rates / new
         return _log_prior(penalty, prior, Coefficients(state.theta, new)) - proposal.sum()
 
-    drawn = rates / jax.random.gamma(draw_key, shapes(state.variances), dtype=rates.dtype)
+    drawn = rates / gamma(draw_key, shapes(state.variances))
     acts = penalty.diagonals > 0
     overlaps = (acts & (acts.sum(0, keepdims=True) > 1)).any(1)
     kept = jnp.where(overlaps, state.variances, drawn)

@@ -131,8 +131,8 @@ def _start(key: Array, problem: Problem, posterior: Posterior, mode: MixtureStat
     At their mode those are too small, and would draw their variance toward 0.
     """
 
-    def start(key: Array, predictor: Predictor, information: Array) -> Coefficients:
-        variance_key, theta_key = jax.random.split(key)
+    def start(keys: Array, predictor: Predictor, information: Array) -> Coefficients:
+        variance_key, theta_key = keys
         (theta, variances), penalty = predictor.mode, predictor.penalty
         variances = dispersed(variance_key, variances)
         precision = information * predictor.gram.diagonal()
@@ -140,7 +140,7 @@ def _start(key: Array, problem: Problem, posterior: Posterior, mode: MixtureStat
         noise = jax.random.normal(theta_key, theta.shape, theta.dtype) / jnp.sqrt(precision)
         return Coefficients(theta + jnp.where(penalty.unpenalised, 0, noise), variances)
 
-    keys = jax.random.split(key)
+    keys = jax.random.split(key, (2, 2))
     location, log_scale = map(start, keys, posterior.predictors, mode.tuning.information)
     return mode._replace(predictors=(location, log_scale))
 

@@ -5,6 +5,8 @@ and Mengersen (2011), Asymptotic behaviour of the posterior distribution in over
 models. The priors are for errors whose bulk has about unit size.
 """
 
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import jax
@@ -14,17 +16,26 @@ from jax import Array, lax
 from jax.scipy.special import logsumexp
 
 from jqr.core.arrays import choose, matmul
+from jqr.distribution.gibbs.gamma import log_gamma_variates
+from jqr.linalg.design import IN_RANGE
 
 COMPONENTS = 10  # Cauchy errors fill about half of them, on thousands of rows.
 CONCENTRATION = 1 / COMPONENTS  # Of each weight. All of them together count as one row.
-MEAN_DEVIATION = 2.0  # Of the means' normal prior. Errors further out go to a wide component.
 # The variances' inverse gamma prior. The shape gives tails heavy enough for any wild value, and
-# the rate lets a hump be a twentieth as wide as the whole, but not a spike on a few rows.
+# the rate lets a hump be a tenth as wide as the whole, but not a spike on a few rows.
 VARIANCE_SHAPE, VARIANCE_RATE = 1.0, 0.1
+# A mean's normal prior has this times the precision of its component. So means have about unit
+# size, and a component far out is wide unless many rows say otherwise.
+MEAN_PRECISION = 0.1
 _WIDE = 3  # The components that start at 0, with deviations from 1 up to the largest error.
 # The others start evenly spread over this distance from 0, and just overlap.
 _START_REACH, _START_DEVIATION = 1.5, 0.5
 _WIDE_ODDS = 0.1  # The first weight of a wide component, relative to that of another.
+
+
+def _total(terms: Array) -> Array:
+    """The sum over components. On a CPU, `sum` would fuse with `exp` into far slower code."""
+    return matmul(jnp.ones(len(terms), terms.dtype), terms)
 
 
 class Mixture(NamedTuple):
@@ -49,11 +60,11 @@ class Mixture(NamedTuple):
     def _standardised(self, errors: Array) -> Array:
         return (errors[None] - self.means[:, None]) * (1 / self.deviations)[:, None]
 
-    def _terms(self, errors: Array) -> tuple[Array, Array]:
+    def terms(self, errors: Array) -> tuple[Array, Array]:
         """The density's terms (components, rows) over each row's largest, and the log of that."""
         heights = self.log_weights - jnp.log(self.deviations)
         logs = heights[:, None] - self._standardised(errors) ** 2 / 2
-        largest = logs.max(0)
+        largest = reduce(jnp.maximum, logs)  # Not `max`, for the reason in `_total`.
         return jnp.exp(logs - largest[None]), largest
 
     def log_density(self, errors: Array) -> Array:
@@ -62,15 +73,16 @@ class Mixture(NamedTuple):
 
     def log_density_and_score(self, errors: Array) -> tuple[Array, Array]:
         """The same, and its derivative."""
-        terms, largest = self._terms(errors)
-        total = terms.sum(0)
+        terms, largest = self.terms(errors)
+        total = _total(terms)
         slopes = self._standardised(errors) * (1 / self.deviations)[:, None]
-        return largest + jnp.log(total), -(terms * slopes).sum(0) / total
+        return largest + jnp.log(total), -_total(terms * slopes) / total
 
     def log_prior(self) -> Array:
         """The log prior density of the means and the log deviations, up to a constant."""
-        spreads = 2 * VARIANCE_SHAPE * jnp.log(self.deviations) + VARIANCE_RATE / self.deviations**2
-        return -(spreads + (self.means / MEAN_DEVIATION) ** 2 / 2).sum()
+        rates = VARIANCE_RATE + MEAN_PRECISION * self.means**2 / 2
+        powers = (2 * VARIANCE_SHAPE + 1) * jnp.log(self.deviations)
+        return -(powers + rates / self.deviations**2).sum()
 
     @property
     def centre(self) -> Array:
@@ -85,47 +97,55 @@ class Mixture(NamedTuple):
         return Mixture(self.log_weights, means, stretch * self.deviations)
 
 
-def _resampled(key: Array, errors: Array, weight: Array) -> tuple[Array, Array]:
-    """Rows repeated about as often as their weights say: their numbers, and which slots are used.
+def _copies(offset: Array, errors: Array, weight: Array) -> Array:
+    """Whole numbers near the weights, by systematic resampling in the order of the errors.
 
-    It is systematic resampling, which takes each row once if the weights are 0 or 1. The two
-    extreme errors are never left out, since a proposal that ignored a wild one would be refused.
+    The two extreme errors are never left out, since a proposal that ignored a wild one would fail.
     """
+    whole, order = jnp.floor(weight), jnp.argsort(errors)
+    extra = jnp.diff(jnp.floor(jnp.cumsum((weight - whole)[order]) + offset), prepend=0)
+    used = jnp.where(weight > 0, errors, jnp.nan)
+    extremes = jnp.stack([jnp.nanargmin(used), jnp.nanargmax(used)])
+    return whole.at[order].add(extra).at[extremes].max(1)
+
+
+def _resampled(key: Array, errors: Array, weight: Array) -> tuple[Array, Array]:
+    """Rows repeated about as often as their weights say: their numbers, and the slots in use."""
     offset = jax.random.uniform(key, (), weight.dtype)
-    whole = jnp.floor(weight)
-    extra = jnp.diff(jnp.floor(jnp.cumsum(weight - whole) + offset), prepend=0)
-    rows, used = jnp.arange(len(errors)), jnp.where(weight > 0, errors, jnp.nan)
-    is_extreme = (rows == jnp.nanargmin(used)) | (rows == jnp.nanargmax(used))
-    copies = jnp.maximum((whole + extra).astype(jnp.int32), is_extreme.astype(jnp.int32))
-    slots = len(errors) + 2
-    return jnp.repeat(rows, copies, total_repeat_length=slots), jnp.arange(slots) < copies.sum()
+    fractional = (weight != jnp.floor(weight)).any()
+    copies = lax.cond(fractional, lambda: _copies(offset, errors, weight), lambda: weight)
+    counts, slots = copies.astype(jnp.int32), len(errors) + 2  # The weights' mean is at most 1.
+    rows = jnp.repeat(jnp.arange(len(errors)), counts, total_repeat_length=slots)
+    return rows, jnp.arange(slots) < counts.sum()
 
 
-def _draw_members(key: Array, mixture: Mixture, errors: Array) -> Array:
-    """(components, rows). Whether each error is drawn from each component."""
-    terms, _ = mixture._terms(errors)
-    running = matmul(jnp.tri(COMPONENTS, dtype=terms.dtype), terms)
-    point = jax.random.uniform(key, errors.shape, jnp.float32).astype(terms.dtype) * running[-1]
-    labels = (running[:-1] <= point[None]).sum(0, dtype=jnp.int32)
-    return labels[None] == jnp.arange(COMPONENTS, dtype=jnp.int32)[:, None]
+def _draw_labels(key: Array, mixture: Mixture, errors: Array) -> Array:
+    """The component from which each error is drawn."""
+    terms, _ = mixture.terms(errors)
+    point = jax.random.uniform(key, errors.shape, jnp.float32).astype(terms.dtype) * _total(terms)
+    passed = ((running <= point).astype(jnp.int32) for running in accumulate(terms[:-1]))
+    return sum(passed, jnp.int32(0))
 
 
-def _draw_given_members(key: Array, mixture: Mixture, errors: Array, members: Array) -> Mixture:
-    """Conjugate draws. The means come before and after the deviations, to make it reversible."""
-    gamma_key, normal_key = jax.random.split(key)
-    counts = members.sum(1, dtype=errors.dtype)
-    sums = jnp.where(members, errors[None], 0).sum(1)
+def _draw_given_labels(keys: Array, mixture: Mixture, errors: Array, labels: Array) -> Mixture:
+    """A conjugate draw. An error whose label is the number of components does not count."""
+
+    def by_component(values: Array) -> Array:
+        return jnp.zeros(COMPONENTS + 1, values.dtype).at[labels].add(values, **IN_RANGE)[:-1]
+
+    # Moments about the old means, which are near enough to lose no digits.
+    distances = errors - mixture.means.at[labels].get(mode="clip")
+    counts, sums, squares = (by_component(distances**power) for power in range(3))
+    shifts = sums / jnp.maximum(counts, 1)
+    averages, within = mixture.means + shifts, jnp.maximum(squares - shifts * sums, 0)
+    shrinkage = counts / (counts + MEAN_PRECISION)
+    rates = VARIANCE_RATE + (within + MEAN_PRECISION * shrinkage * averages**2) / 2
     shapes = jnp.stack([CONCENTRATION + counts, VARIANCE_SHAPE + counts / 2])
-    log_shares, log_gammas = jax.random.loggamma(gamma_key, shapes, dtype=errors.dtype)
-    first, second = jax.random.normal(normal_key, shapes.shape, errors.dtype)
-
-    def means(deviations: Array, noise: Array) -> Array:
-        precision = counts / deviations**2 + MEAN_DEVIATION**-2
-        return sums / deviations**2 / precision + noise * lax.rsqrt(precision)
-
-    distances = jnp.where(members, errors[None] - means(mixture.deviations, first)[:, None], 0)
-    deviations = jnp.sqrt(VARIANCE_RATE + (distances**2).sum(1) / 2) * jnp.exp(-log_gammas / 2)
-    return Mixture(log_shares - logsumexp(log_shares), means(deviations, second), deviations)
+    log_shares, log_gammas = log_gamma_variates(keys[0], shapes)
+    deviations = jnp.sqrt(rates) * jnp.exp(-log_gammas / 2)
+    noise = jax.random.normal(keys[1], counts.shape, errors.dtype)
+    means = shrinkage * averages + noise * deviations * lax.rsqrt(counts + MEAN_PRECISION)
+    return Mixture(log_shares - logsumexp(log_shares), means, deviations)
 
 
 def update(
@@ -149,12 +169,12 @@ def update(
 
     def one_round(number: Array, state: tuple[Mixture, Array]) -> tuple[Mixture, Array]:
         old, accepted = state
-        member_key, draw_key, accept_key = jax.random.split(jax.random.fold_in(key, number), 3)
-        members = _draw_members(member_key, old, sample) & filled[None]
-        new = _draw_given_members(draw_key, old, sample, members)
+        keys = jax.random.split(jax.random.fold_in(key, number), 4)
+        labels = jnp.where(filled, _draw_labels(keys[0], old, sample), COMPONENTS)
+        new = _draw_given_labels(keys[1:3], old, sample, labels)
         zero = jnp.zeros((), errors.dtype)
         ratio = lax.cond(surplus.any(), log_ratio, lambda *_: zero, new, old)
-        accepts = ratio >= -jax.random.exponential(accept_key, dtype=errors.dtype)
+        accepts = ratio >= -jax.random.exponential(keys[3], dtype=errors.dtype)
         return choose(accepts, new, old), accepted + accepts.astype(errors.dtype)
 
     mixture, accepted = lax.fori_loop(0, rounds, one_round, (mixture, jnp.zeros((), errors.dtype)))

@@ -23,6 +23,7 @@ from jqr.additive.gibbs.variances import (
 from jqr.additive.problem import Problem
 from jqr.core.arrays import choose, matmul
 from jqr.distribution.gibbs import hamiltonian, mixture
+from jqr.distribution.gibbs.gamma import gamma_variates
 from jqr.distribution.gibbs.mixture import COMPONENTS, Mixture
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.cholesky import factorise
@@ -167,7 +168,8 @@ def _update_variances(
         (penalty, prior, _, gram, mode), own = posterior.predictors[which], state.predictors[which]
         if not len(own.variances):
             return own
-        own = own._replace(variances=draw_variances(keys[which, 0], penalty, prior, own))
+        drawn = draw_variances(keys[which, 0], penalty, prior, own, gamma_variates)
+        own = own._replace(variances=drawn)
         guide = Approximation(state.tuning.information[which] * gram.diagonal(), mode)
         return move_jointly(keys[which, 1], penalty, prior, own, of_theta, guide, _PROPOSALS)
 
