@@ -180,7 +180,9 @@ def test_gamma_variates_have_their_distribution():
 @pytest.mark.parametrize(("xp", "tolerance"), [(np, 1e-10), (jnp, 2e-4)])
 def test_quantiles_agree_with_scipy(xp, tolerance):
     """Two humps with a gap, a wild component, an empty one, and Cauchy-like tails."""
-    weights = np.array([[0.3, 0.7, 0], [0.6, 0.399, 1e-3], [0.8, 0.17, 0.03], [1 - 1e-8, 1e-30, 1e-8]])
+    weights = np.array(
+        [[0.3, 0.7, 0], [0.6, 0.399, 1e-3], [0.8, 0.17, 0.03], [1 - 1e-8, 1e-30, 1e-8]]
+    )
     means = np.array([[-5, 5, 0], [0, 1, 1e6], [0, 0.3, -2], [2, -50, 9]])
     deviations = np.array([[0.05, 0.1, 9], [1, 0.2, 3e5], [1, 8, 300], [0.5, 1, 0.01]])
     z = np.linspace(-6, 6, 25)
