@@ -179,13 +179,15 @@ def test_gamma_variates_have_their_distribution():
 
 @pytest.mark.parametrize(("xp", "tolerance"), [(np, 1e-10), (jnp, 2e-4)])
 def test_quantiles_agree_with_scipy(xp, tolerance):
-    """Two humps with a gap, a wild component, an empty one, and Cauchy-like tails."""
-    weights = np.array(
-        [[0.3, 0.7, 0], [0.6, 0.399, 1e-3], [0.8, 0.17, 0.03], [1 - 1e-8, 1e-30, 1e-8]]
-    )
-    means = np.array([[-5, 5, 0], [0, 1, 1e6], [0, 0.3, -2], [2, -50, 9]])
-    deviations = np.array([[0.05, 0.1, 9], [1, 0.2, 3e5], [1, 8, 300], [0.5, 1, 0.01]])
-    z = np.linspace(-6, 6, 25)
+    cases = [  # Weights, means and deviations.
+        ([0.3, 0.7, 0], [-5, 5, 0], [0.05, 0.1, 9]),  # Two humps with a gap.
+        ([0.6, 0.399, 1e-3], [0, 1, 1e6], [1, 0.2, 3e5]),  # A wild value.
+        ([0.8, 0.17, 0.03], [0, 0.3, -2], [1, 8, 300]),  # Heavy tails.
+        ([1 - 1e-8, 1e-30, 1e-8], [2, -50, 9], [0.5, 1, 0.01]),  # Empty components.
+        ([0.17, 0.54, 0.29], [0.8, -2.1, 0.3], [0.18, 4.27, 0.82]),  # Newton cycles on these two.
+        ([0.07, 0.79, 0.14], [0.4, 153.1, 7.3], [0.71, 84.44, 9.84]),
+    ]
+    parts, z = np.array(cases).swapaxes(0, 1), np.linspace(-6, 6, 25)
 
     def solved(weights, means, deviations, z):
         def excess(q):
@@ -194,8 +196,7 @@ def test_quantiles_agree_with_scipy(xp, tolerance):
 
         return optimize.brentq(excess, -1e8, 1e8, xtol=1e-13, maxiter=500)
 
-    parts = weights, means, deviations
-    expected = [[solved(*one, at) for at in z] for one in zip(*parts, strict=True)]
-    found = mixture_quantiles(*(xp.asarray(part).reshape(2, 2, 3) for part in parts), z)
-    assert isinstance(found, xp.ndarray) and found.shape == (2, 2, 25)
-    np.testing.assert_allclose(found.reshape(4, 25), expected, rtol=tolerance, atol=tolerance)
+    expected = [[solved(*one, at) for at in z] for one in np.array(cases)]
+    found = mixture_quantiles(*(xp.asarray(part).reshape(2, 3, 3) for part in parts), z)
+    assert isinstance(found, xp.ndarray) and found.shape == (2, 3, 25)
+    np.testing.assert_allclose(found.reshape(6, 25), expected, rtol=tolerance, atol=tolerance)

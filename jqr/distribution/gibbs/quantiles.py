@@ -20,6 +20,7 @@ class _Search(NamedTuple):
     upper: Array
     point: Array
     last_step: Array
+    earlier_step: Array  # The one before that.
     done: Array
     steps: Array
 
@@ -46,18 +47,21 @@ def _quantiles(weights: Array, means: Array, deviations: Array, z: Array) -> Arr
         lower = jnp.where(excess < 0, old.point, old.lower)
         upper = jnp.where(excess < 0, old.upper, old.point)
         newton = old.point - excess * cdf / density
-        helps = (lower <= newton) & (newton <= upper) & (abs(newton - old.point) < old.last_step)
+        # Steps must halve, or Newton could jump to and fro across a narrow component for ever.
+        helps = (lower <= newton) & (newton <= upper)
+        helps &= abs(newton - old.point) < old.earlier_step / 2
         point = jnp.where(helps, newton, (lower + upper) / 2)
         step = abs(point - old.point)
         solved = old.done | (abs(excess) <= eps)
         done = solved | ~(step > eps * abs(point))
         point = jnp.where(solved, old.point, point)
-        return _Search(lower, upper, point, step, done, old.steps + 1)
+        return _Search(lower, upper, point, step, old.last_step, done, old.steps + 1)
 
     # At the quantile no component has more than the level's mass, and one has at least its share.
     lower = first_to_hold(level / len(weights))
     upper = jnp.minimum(first_to_hold(level), (means - deviations * abs(z)[None]).max(0))
-    start = _Search(lower, upper, upper, upper - lower, jnp.zeros(z.shape, bool), jnp.int32(0))
+    unlimited, done = jnp.full_like(z, jnp.inf), jnp.zeros(z.shape, bool)
+    start = _Search(lower, upper, upper, unlimited, unlimited, done, jnp.int32(0))
     end = lax.while_loop(lambda now: ~now.done.all() & (now.steps < _MOST_STEPS), improved, start)
     return sign * end.point
 
