@@ -273,13 +273,14 @@ class DistributionRegressor(_OnTerms):
         k: The number of B-splines for each column, without a formula.
 
     Attributes:
-        fit_: The `DistributionFit`, or with a formula the `Distribution`. It has every other answer.
+        fit_: The `DistributionFit`, or with a formula the `Distribution`, for other answers.
 
     References:
         Kneib (2010), Semiparametric quantile and expectile regression.
 
     Example:
-        >>> X, y = np.repeat([[0], [1]], 200, 0), np.random.default_rng(0).poisson(np.repeat([2, 20], 200))
+        >>> X = np.repeat([[0], [1]], 200, 0)
+        >>> y = np.random.default_rng(0).poisson(2 + 18 * X[:, 0])
         >>> DistributionRegressor().fit(X, y).predict([[0], [1]])
         array([ 2., 20.])
     """

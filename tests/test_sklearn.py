@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import (
 )
 
 import jqr
-from jqr.sklearn import AdditiveRegressor, LocalRegressor
+from jqr.sklearn import AdditiveRegressor, DistributionRegressor, LocalRegressor
 
 DATA = pd.DataFrame(table())
 GIVEN = {
@@ -45,3 +45,21 @@ def test_a_formula_on_a_frame():
     expected = jqr.fit("y ~ s(x) + u", DATA, [0.2, 0.8], loss="expectile").predict()
     np.testing.assert_allclose(estimator.fit(X, DATA.y).predict(X), expected.T)
     assert cross_val_score(estimator, X, DATA.y, cv=3).min() > 0.3
+
+
+def weights_are_relative(_):
+    return {"check_sample_weight_equivalence_on_dense_data": "Its smoothing is always chosen."}
+
+
+@pytest.mark.slow
+@parametrize_with_checks([DistributionRegressor(k=6)], expected_failed_checks=weights_are_relative)
+def test_estimator_checks_of_the_distribution(estimator, check):
+    check(estimator)
+
+
+def test_a_distribution_changes_its_levels_without_a_new_fit():
+    estimator = DistributionRegressor(formula="s(x)").fit(DATA[["x"]], DATA.y)
+    expected = jqr.fit_distribution("y ~ s(x)", DATA).quantile([0.2, 0.8])
+    np.testing.assert_allclose(
+        estimator.set_params(tau=[0.2, 0.8]).predict(DATA[["x"]]), expected.T
+    )

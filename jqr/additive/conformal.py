@@ -38,7 +38,7 @@ def predict(
     marginal: bool,
     new: Sequence[Covariates] | None,
 ) -> np.ndarray:
-    """The calibrated curves. Where two would cross the outer one moves, which keeps both promises."""
+    """The calibrated curves. Where two would cross, the outer one moves, and both still hold."""
     curves = fit.predict(new, marginal=marginal) + offsets[..., None] * _row_scales(
         fit, new, marginal
     )

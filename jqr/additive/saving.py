@@ -162,7 +162,7 @@ def _check_rows(rows: Rows, place: Place, count: int) -> None:
 def rows_from_document(
     document: Document, loss: Loss
 ) -> tuple[Task, JoinCoordinates, list[_ChangeOfBasis | None]]:
-    """From `rows_to_document`: a task at level 0.5, how to join its coordinates, and their changes."""
+    """From `rows_to_document`: a task at level 0.5, its `JoinCoordinates` and their changes."""
     y = documents.array(document["response"], "values", None)
     weight = documents.array(document["weights"], "values", len(y))
     saved, changes = document["terms"], []

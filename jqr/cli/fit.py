@@ -79,7 +79,7 @@ def fit(
         save: Keep the model in this file, for jqr predict. It holds the rows of the fit.
         output: Write the input with its fitted values to this table, or - for standard output.
         effects: Write each term's effect on a grid to this table.
-        plot: Draw the effects, or a distribution's centile chart, in this file (.png, .pdf or .svg).
+        plot: Draw the effects, or a centile chart, in this file (.png, .pdf or .svg).
         interval: Add confidence limits of this coverage to --output; the others have 0.95.
         neighbours: For mrf, a table with two columns of neighbouring regions. With several
             fields, write COLUMN=FILE for each.

@@ -16,14 +16,14 @@ from jqr.additive.task import Task
 from jqr.core.arrays import constant, pick
 from jqr.core.control import update_if
 from jqr.core.dispatch import BoolArray, FloatArray, namespace, portable
-from jqr.distribution.derivatives import with_derivatives
-from jqr.distribution.hurdle import Ends, fit_hurdle
-from jqr.distribution.law import Law, fit_law
+from jqr.distribution.components.derivatives import with_derivatives
+from jqr.distribution.components.hurdle import Ends, fit_hurdle
+from jqr.distribution.components.law import Law, fit_law
+from jqr.distribution.components.selection import choose_logits
+from jqr.distribution.components.shape import fit_shape
+from jqr.distribution.components.support import Support
+from jqr.distribution.components.transformation import SortedResponse
 from jqr.distribution.model import Conditional, DistributionModel
-from jqr.distribution.selection import choose_logits
-from jqr.distribution.shape import fit_shape
-from jqr.distribution.support import Support
-from jqr.distribution.transformation import SortedResponse
 from jqr.terms.margin import Margin
 
 type Margins = list[tuple[Margin, ...]]

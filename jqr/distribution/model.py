@@ -10,13 +10,14 @@ from jqr.additive.marginal import added_variance, has_unseen
 from jqr.additive.pooled.model import PooledModel
 from jqr.additive.prediction import linear_predictors
 from jqr.additive.task import Task
+from jqr.core.arrays import pick
 from jqr.core.dispatch import BoolArray, FloatArray, namespace
 from jqr.core.losses import log_normal_cdf, normal_cdf, normal_quantile
-from jqr.distribution.hurdle import EndMasses, Hurdle
-from jqr.distribution.law import Law
-from jqr.distribution.shape import Shape
-from jqr.distribution.support import Support
-from jqr.distribution.transformation import Transformation
+from jqr.distribution.components.hurdle import EndMasses, Hurdle
+from jqr.distribution.components.law import Law
+from jqr.distribution.components.shape import Shape
+from jqr.distribution.components.support import Support
+from jqr.distribution.components.transformation import Transformation
 from jqr.linalg.design import Design
 from jqr.terms.base import Term
 
@@ -85,6 +86,10 @@ class Conditional(NamedTuple):
             added = [added_variance(task, terms, own) for own in model.hurdle.predictor.theta]
             probits = probits / xp.sqrt(1 + xp.stack(added))
         return Conditional(model, location, scale, effects, probits, flags)
+
+    def cut(self, rows: slice) -> "Conditional":
+        """At a slice of the rows."""
+        return Conditional(self.model, *pick(self[1:], np.s_[..., rows]))
 
     def _of_law(
         self, method: Callable[[Law, FloatArray], FloatArray], values: FloatArray

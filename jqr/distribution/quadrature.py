@@ -39,7 +39,7 @@ def expectiles(tau: FloatArray, rows: Conditional) -> FloatArray:
 
 
 def shortfalls(alpha: FloatArray, sign: int, rows: Conditional) -> FloatArray:
-    """The mean of each share of a vector, as (shares, rows): the lowest for `sign` 1, else the highest."""
+    """The mean of each lowest share, or for `sign` -1 of each highest, as (shares, rows)."""
     scores = (sign * normal_quantile(own * _column(_LEVELS, rows)) for own in alpha)
     return namespace(rows).stack([_integral(rows.quantile(z), rows) for z in scores])
 

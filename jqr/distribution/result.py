@@ -11,18 +11,20 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jqr.additive.gibbs.engine import key_data
+from jqr.additive.gibbs.stages import key_data
 from jqr.additive.pooled.roles import Roles
 from jqr.additive.prediction import NewRows, TermGrid, linear_predictors
 from jqr.additive.task import Task
 from jqr.core import checks, rearrangement, text
 from jqr.core.arrays import concatenated, constant, matmul, pick
 from jqr.core.conformal import conformal_score
-from jqr.core.dispatch import BoolArray, FloatArray, Precision, is_traced, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, IntArray, Precision, is_traced, namespace
 from jqr.core.losses import normal_cdf, normal_quantile
 from jqr.core.scaling import Scale
 from jqr.distribution import quadrature, saving, uncertainty
+from jqr.distribution.gibbs.chains import MixtureDraws
 from jqr.distribution.model import Conditional, DistributionModel, finite
+from jqr.distribution.posterior import named_draws
 from jqr.io import model_file
 from jqr.io.documents import Document
 from jqr.linalg.design import Design
@@ -61,10 +63,10 @@ class _Rows(NamedTuple):
         whole, size = self.conditional, _CHUNK // quadrature.NODES
         if self.precision.xp is not np or len(self.missing) <= size:
             return integral(whole, *by_row)
-        arrays, found = (whole._replace(model=None), *by_row), []
+        found = []
         for start in range(0, len(self.missing), size):
-            part, *others = pick(arrays, np.s_[..., start : start + size])
-            found.append(integral(part._replace(model=whole.model), *others))
+            rows = slice(start, start + size)
+            found.append(integral(whole.cut(rows), *pick(by_row, rows)))
         return concatenated(found, -1)
 
 
@@ -82,6 +84,7 @@ class DistributionFit:
         task: The terms and the rows.
         model: What was fitted.
         held_out: The sorted z-scores of the rows that `calibrated` was given, or None.
+        posterior: A sampler's draws in standard units, or None.
         roles: The terms of the location, the scale and the shape, counted from 1.
 
     Example:
@@ -96,6 +99,7 @@ class DistributionFit:
     model: DistributionModel
     roles: Roles = jax.tree.static()
     held_out: FloatArray | None = None
+    posterior: MixtureDraws | None = None
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -110,6 +114,13 @@ class DistributionFit:
         edf = xp.stack([pooled.location.edf, pooled.log_scale.edf, of_shape], -2)
         parts = self.task.structure.split(edf)
         return xp.stack([own.sum(-1) for own in parts], -1)[..., 1:]
+
+    @property
+    def draws(self) -> dict[str, FloatArray]:
+        """The posterior draws of a fit by `Gibbs`, by name, each as (chain, draw, coefficient)."""
+        if self.posterior is None:
+            raise AttributeError("Only a distribution fitted with method=jqr.Gibbs() has draws.")
+        return named_draws(self.task, self.roles, self.posterior)
 
     @property
     def origins(self) -> tuple[FloatArray, FloatArray]:
@@ -156,17 +167,20 @@ class DistributionFit:
         return rows.responses(rows.integrated(integral), alpha.shape)
 
     def sample(
-        self, draws: int, new: New = None, *, seed: ArrayLike, marginal: bool = False
+        self, draws: int, new: New = None, *, seed: int | IntArray, marginal: bool = False
     ) -> FloatArray:
         """Independent responses, (draws, rows). `seed` is an integer or a JAX key."""
         checks.whole("draws", draws, 1)
         key = key_data(seed)
         rows = self._rows(new, marginal, key)
         shape = _checked_size("draws", draws, rows)
+        z: FloatArray
         if rows.precision.xp is np:
             z = np.random.default_rng(np.asarray(key)).standard_normal(shape)
         else:
-            z = jax.random.normal(jax.random.wrap_key_data(key), shape, rows.precision.dtype)
+            z = jax.random.normal(
+                jax.random.wrap_key_data(jax.numpy.asarray(key)), shape, rows.precision.dtype
+            )
         return rows.responses(rows.conditional.quantile(z), (draws,))
 
     def cdf(
@@ -211,7 +225,7 @@ class DistributionFit:
     def score(
         self, new: New = None, *, y: ArrayLike | None = None, weights: ArrayLike | None = None
     ) -> FloatArray:
-        """The mean `crps` of the complete rows; lower is better. `weights` are those of `new` rows."""
+        """The complete rows' mean `crps`; lower is better. `weights` are those of `new` rows."""
         scores = self.crps(new, y=y)
         weight = checks.weights(np.ones(scores.shape) if weights is None else weights)
         if weight.shape != scores.shape:
@@ -267,7 +281,8 @@ class DistributionFit:
         values = unit * (linear_predictors(design, theta) - matmul(theta, centres[0])[:, None])
         if coverage is None:
             return grid, values, None
-        found = pick(self._covariances(), slice(2))._replace(centres=centres)
+        found = self._covariances()
+        found = found._replace(matrices=pick(found.matrices, slice(2)), centres=centres)
         share = self.task.precision.cast(checks.coverage(coverage))
         variances, critical = uncertainty.row_variances(found, design, share, bool(simultaneous))
         return grid, values, unit * critical[:, None] * variances**0.5
@@ -277,7 +292,8 @@ class DistributionFit:
 
         A new row, exchangeable with those, is above the quantile of a level tau >= 1/2 with
         probability at most 1 - tau, and below that of a lower level with probability at most tau.
-        Where the rows are too few to promise that, the quantile is infinite. Only `quantile` changes.
+        Where the rows are too few to promise that, the quantile is infinite. The other answers
+        do not change.
 
         References:
             Chernozhukov, Wuthrich and Zhu (2021), Distributional conformal prediction.
@@ -292,7 +308,7 @@ class DistributionFit:
 
     def to_document(self) -> Document:
         """The content of its model file."""
-        return saving.to_document(self.task, self.model, self.roles, self.held_out)
+        return saving.to_document(self.task, self.model, self.roles, self.held_out, self.posterior)
 
     @staticmethod
     def from_document(document: Document) -> "DistributionFit":
@@ -359,7 +375,7 @@ class DistributionFit:
         found = vars(self).get("_kept")
         if found is None:
             task, model = constant((self.task, self.model))
-            found = uncertainty.covariances(task, model, self.roles)
+            found = uncertainty.covariances(task, model, self.roles, self.posterior)
             if not is_traced(found):
                 vars(self)["_kept"] = found
         return found

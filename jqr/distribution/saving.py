@@ -7,13 +7,15 @@ from jqr.additive.assembly import JoinCoordinates
 from jqr.additive.pooled import saving as pooled_saving
 from jqr.additive.pooled.roles import Roles
 from jqr.additive.task import Task
+from jqr.core.dispatch import FloatArray
 from jqr.core.losses import QUANTILE
-from jqr.distribution.hurdle import Ends, Hurdle
-from jqr.distribution.law import SCORES, Law
+from jqr.distribution.components.hurdle import Ends, Hurdle
+from jqr.distribution.components.law import SCORES, Law
+from jqr.distribution.components.shape import SIDES, Shape
+from jqr.distribution.components.support import Bound, Support
+from jqr.distribution.components.transformation import Transformation
+from jqr.distribution.gibbs.chains import MixtureDraws
 from jqr.distribution.model import DistributionModel
-from jqr.distribution.shape import SIDES, Shape
-from jqr.distribution.support import Bound, Support
-from jqr.distribution.transformation import Transformation
 from jqr.io import documents
 from jqr.io.documents import Document
 
@@ -36,8 +38,41 @@ def _shape_from_document(document: Document, task: Task, join: JoinCoordinates) 
     )
 
 
+def _draws_to_document(task: Task, draws: MixtureDraws) -> Document:
+    return {
+        "location": task.structure.split(draws.location),
+        "log_scale": task.structure.split(draws.log_scale),
+        "location_variances": draws.location_variances,
+        "log_scale_variances": draws.log_scale_variances,
+        "weights": draws.weights,
+        "means": draws.means,
+        "deviations": draws.deviations,
+    }
+
+
+def _draws_from_document(document: Document, join: JoinCoordinates) -> MixtureDraws:
+    chains, draws, components = documents.array(document, "weights", None, None, None).shape
+
+    def drawn(key: str, size: int | None) -> np.ndarray:
+        return documents.array(document, key, chains, draws, size)
+
+    return MixtureDraws(
+        location=join(pooled_saving.coordinates(document, "location", chains, draws)),
+        log_scale=join(pooled_saving.coordinates(document, "log_scale", chains, draws)),
+        location_variances=drawn("location_variances", None),
+        log_scale_variances=drawn("log_scale_variances", None),
+        weights=drawn("weights", components),
+        means=drawn("means", components),
+        deviations=drawn("deviations", components),
+    )
+
+
 def to_document(
-    task: Task, model: DistributionModel, roles: Roles, held_out: np.ndarray | None
+    task: Task,
+    model: DistributionModel,
+    roles: Roles,
+    held_out: FloatArray | None,
+    draws: MixtureDraws | None,
 ) -> Document:
     """The model of kind "distribution"."""
     support, transformation, hurdle = model.support, model.transformation, None
@@ -70,10 +105,13 @@ def to_document(
         "law": model.law.quantiles,
         "marginal_law": None if model.marginal_law is None else model.marginal_law.quantiles,
         "held_out": held_out,
+        "draws": None if draws is None else _draws_to_document(task, draws),
     }
 
 
-def from_document(document: Document) -> tuple[Task, DistributionModel, Roles, np.ndarray | None]:
+def from_document(
+    document: Document,
+) -> tuple[Task, DistributionModel, Roles, np.ndarray | None, MixtureDraws | None]:
     """The inverse of `to_document`, in NumPy float64."""
     task, join, _ = saving.rows_from_document(document, QUANTILE)
     structure, bounds, curve = task.structure, document["support"], document["transformation"]
@@ -114,4 +152,6 @@ def from_document(document: Document) -> tuple[Task, DistributionModel, Roles, n
     roles = Roles(
         *(tuple(map(int, document["predictors"][key])) for key in ("location", "scale", "shape"))
     )
-    return task, model, roles, documents.optional_array(document, "held_out")
+    held_out = None if document["held_out"] is None else documents.array(document, "held_out", None)
+    draws = None if document["draws"] is None else _draws_from_document(document["draws"], join)
+    return task, model, roles, held_out, draws

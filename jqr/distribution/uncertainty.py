@@ -3,7 +3,6 @@
 They are found for T(y), where those errors are nearest to normal, and then mapped back.
 """
 
-import os
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jqr.additive import intervals
+from jqr.additive.engine import sample_covariance
 from jqr.additive.marginal import fewest_clusters
 from jqr.additive.penalized.uncertainty import ErrorModel, loosened
 from jqr.additive.pooled.roles import Roles
@@ -22,16 +22,18 @@ from jqr.core.arrays import concatenated, pick
 from jqr.core.dispatch import FloatArray, namespace
 from jqr.core.losses import QUANTILE, normal_cdf, normal_density, normal_quantile
 from jqr.core.parallel import each
-from jqr.distribution import shape as shapes
+from jqr.distribution.components import shape as shapes
+from jqr.distribution.components.hurdle import Hurdle, probit_regression
 from jqr.distribution.fitting import transformed_task
-from jqr.distribution.hurdle import Hurdle, probit_regression
+from jqr.distribution.gibbs.chains import MixtureDraws
 from jqr.distribution.model import Conditional, DistributionModel, finite
+from jqr.distribution.posterior import ThinnedDraws
 from jqr.linalg.blocks import BlockMatrix
 from jqr.linalg.design import Design
 
 # The location and the scale already count much of a shape step's noise. This share is its own; see
-# experiments/distribution_coverage.py.
-_SHAPE_SHARE = float(os.environ.get("SH", 0.3))
+# `experiments/additive_coverage.py distribution`.
+_SHAPE_SHARE = 0.3
 _MOST_SCORE = 4.0  # Beyond it a sample quantile's variance says nothing more of a smooth law's.
 _NUDGE = 0.01  # The change of a step's effect over which its derivative is taken.
 
@@ -43,11 +45,13 @@ class Covariances(NamedTuple):
         matrices: Of the error in each one's coordinates.
         centres: (predictors, coordinates). The mean row of a step, whose constant is the law's.
         noise: (2,). The variance of one row's estimate of the location and of the log scale.
+        draws: Those of a sampled model, which stand for the noise.
     """
 
     matrices: BlockMatrix
     centres: FloatArray
     noise: FloatArray
+    draws: ThinnedDraws | None
 
 
 @jax.jit
@@ -68,7 +72,9 @@ def _of_hurdle(task: Task, hurdle: Hurdle, context: ErrorModel, roles: Roles) ->
     return found
 
 
-def covariances(observed: Task, model: DistributionModel, roles: Roles) -> Covariances:
+def covariances(
+    observed: Task, model: DistributionModel, roles: Roles, draws: MixtureDraws | None
+) -> Covariances:
     """Of a model that was fitted to this task."""
     task = transformed_task(observed, model)
     pooled, structure, problem = model.pooled, task.structure, task.problem
@@ -80,18 +86,28 @@ def covariances(observed: Task, model: DistributionModel, roles: Roles) -> Covar
     ]
     if model.shape is not None:
         regressor, errors = roles.regressor(roles.shape, pooled, structure, problem), context.errors
-        for step, (side, effect) in enumerate(
-            zip(shapes.SIDES, model.shape.effects(problem.design), strict=True)
-        ):
-            pivot, side = model.shape.pivot[step], task.precision.cast(side)
+        for step, effect in enumerate(model.shape.effects(problem.design)):
+            pivot, side = model.shape.pivot[step], task.precision.cast(shapes.SIDES[step])
             errors = shapes.moved(errors, pivot, side, -effect)
             own, (y, settings) = shapes.step_regression(regressor, errors, pivot, side)
-            point = y - settings.control.theta[0], settings.tau, settings.width
+            centre = QUANTILE.best_constant(y, settings.tau, own.problem.weight)
+            point = y - centre, settings.tau, settings.width
             scores = QUANTILE.score(*point) / own.problem.mean(QUANTILE.curvature(*point))
             parts.append(
                 (own, pick(model.shape.predictor, step), scores - own.problem.mean(scores))
             )
-    matrices = [context.of_predictor(*part) for part in parts]
+    thinned = None if draws is None else ThinnedDraws.of(draws)
+    if thinned is None:
+        matrices = [context.of_predictor(*part) for part in parts]
+    else:
+        errors = xp.stack(
+            [
+                thinned.location - pooled.location.theta[None],
+                thinned.log_scale - pooled.log_scale.theta[None],
+            ]
+        )
+        matrices = [sample_covariance(task, errors * pooled.design_effect[0] ** 0.5).covariance]
+    predictors = len(parts) if model.hurdle is None else len(parts) + 2
     weights = xp.stack([regressor.problem.weight for regressor, _, _ in parts])
     centres = xp.where(
         np.arange(len(parts))[:, None] > 1, each(_mean_row, (problem.design,), weights), 0
@@ -100,8 +116,9 @@ def covariances(observed: Task, model: DistributionModel, roles: Roles) -> Covar
         matrices += _of_hurdle(observed, model.hurdle, context, roles)
     return Covariances(
         matrices=concatenated(matrices),
-        centres=xp.pad(centres, ((0, len(matrices) - len(parts)), (0, 0))),
+        centres=xp.pad(centres, ((0, predictors - len(parts)), (0, 0))),
         noise=xp.stack([problem.mean(errors**2) for _, _, errors in parts[:2]]),
+        draws=thinned,
     )
 
 
@@ -168,16 +185,20 @@ def limits(
         finite(inner),
         _variances(task, found, rows, variances, finite(inner)),
     )
-    centre, ends = rows.transformed(z), []
-    for sign, unbounded in zip((-1, 1), intervals.unbounded(task, tau, coverage), strict=True):
+    centre, ends, deviations = rows.transformed(z), [], [of_predictors**0.5] * 2
+    if found.draws is not None:  # Its likelihood takes the rows for independent.
+        deviations = list(
+            found.draws.deviations(rows, design, z) * model.pooled.design_effect[0] ** 0.5
+        )
+        of_law = 0 * of_law if rows.is_marginal is None else of_law * rows.is_marginal[None]
+    sides = zip((-1, 1), deviations, intervals.unbounded(task, tau, coverage), strict=True)
+    for sign, deviation, unbounded in sides:
         shifted = inner
         if rows.probits is not None:  # More mass on the least value lowers every quantile.
             change = sign * critical * variances[-2:] ** 0.5 * np.array([[-1], [1]], z.dtype)
             shifted = rows._replace(probits=rows.probits + change).inner_score(outer)
         further = z + sign * xp.hypot(finite(shifted) - z, critical * of_law**0.5)
-        end = centre + sign * xp.hypot(
-            critical * of_predictors**0.5, rows.transformed(further) - centre
-        )
+        end = centre + sign * xp.hypot(critical * deviation, rows.transformed(further) - centre)
         end = xp.where(xp.isinf(inner), rows.transformed(finite(shifted)), end)
         ends.append(rows.observed(end, xp.where(unbounded, sign * np.inf, shifted)))
     return ends[0], ends[1]

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from jqr.core import checks, text
 from jqr.core.alignment import aligned
+from jqr.core.dispatch import FloatArray
 from jqr.core.losses import normal_cdf
 from jqr.distribution.result import DistributionFit
 from jqr.formula import calibration, effects, summary
@@ -89,6 +90,11 @@ class Distribution(FittedFormula):
     def edf(self) -> np.ndarray:
         """(3, terms). The effective degrees of freedom in the location, the scale and the shape."""
         return np.asarray(self.fit.edf)
+
+    @property
+    def draws(self) -> dict[str, FloatArray]:
+        """As `DistributionFit.draws`."""
+        return self.fit.draws
 
     def _answer(
         self,

@@ -120,6 +120,7 @@ class Model(FittedFormula):
 
         With `marginal` they are over all values of the random effects, as for an unseen cluster.
         """
+        answer: partial[Any]
         if self.offsets is None:
             answer = partial(self.fit.predict, rearrange=rearrange, marginal=marginal)
         else:

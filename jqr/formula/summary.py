@@ -121,7 +121,9 @@ def _transformation(fit: DistributionFit, y: str) -> str:
 def _support(fit: DistributionFit) -> str:
     support, scale = fit.model.support, fit.task.y_scale
     bounds = np.array([support.floor.value, -support.ceiling.value])
-    ends = np.full(2, np.inf) if fit.model.hurdle is None else fit.model.hurdle.ends.values
+    ends = (
+        np.full(2, np.inf) if fit.model.hurdle is None else np.asarray(fit.model.hurdle.ends.values)
+    )
     parts = ["from {:.6g} to {:.6g}".format(*scale.undo(np.where(np.isfinite(ends), ends, bounds)))]
     atoms = np.unique(scale.undo(np.append(support.atoms.value, ends)))
     atoms = atoms[np.isfinite(atoms)]
@@ -141,7 +143,7 @@ def of_distribution(heading: str, fit: DistributionFit, response: str) -> Summar
         heading,
         f"Transformation: {_transformation(fit, response)}",
         f"Support: {_support(fit)}",
-        f"Errors: the 1% and 99% points are {tails[0]:.2f} and {tails[1]:.2f}; normal ones' are 2.33",
+        f"Errors: the 1% and 99% points are {tails[0]:.2f} and {tails[1]:.2f}; if normal, 2.33",
         f"Mean CRPS: {fit.score():.4g}",
     ]
     edf = dict(zip(("edf of location", "of scale", "of shape"), np.round(fit.edf, 1), strict=True))

@@ -121,7 +121,7 @@ class Design:
         )
         return replace(self, dense=dense, index=index, value=value)
 
-    def rows(self, which: IntArray) -> "Design":
+    def rows(self, which: IntArray | slice) -> "Design":
         """The design of the rows with these numbers."""
         dense, index, value = (part[:, which] for part in (self.dense, self.index, self.value))
         return replace(self, dense=dense, index=index, value=value)

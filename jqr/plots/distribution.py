@@ -97,7 +97,9 @@ def plot_checks(
     figure.set_size_inches(12, 4)
     worm, histogram, regions = map(style.axes, figure.subplots(1, 3))
     _worm(worm, z, weight)
-    histogram.hist(normal_cdf(z), _PIT_BINS, (0, 1), weights=weight, density=True, color="0.75")
+    histogram.hist(
+        normal_cdf(z), _PIT_BINS, range=(0, 1), weights=weight, density=True, color="0.75"
+    )
     histogram.axhline(1, color=style.colours(1)[0])
     histogram.set(title="Probability integral transform", xlabel="cdf", ylabel="density")
     _regions(regions, table, by)

@@ -60,10 +60,10 @@ def _batch_means_ess(draws: FloatArray) -> np.ndarray:
     return np.where(np.ptp(draws, axis=(-3, -2)) > 0, ess, np.inf)
 
 
-def warn_of_poor_mixing(task: Task, states: GibbsState) -> None:
-    """Give one warning that names the terms whose chains mixed poorly, if there are any."""
+def warn_of_poor_mixing(named: Mapping[str, FloatArray]) -> None:
+    """Give one warning that names the draws whose chains mixed poorly, if there are any."""
     poor = []
-    for name, draws in Draws(task, states).items():
+    for name, draws in named.items():
         ess = _batch_means_ess(draws[..., :: 1 + draws.shape[-1] // _MOST_CHECKED])
         if (ess < _LEAST_ESS).any():
             poor.append(f"{name} (effective size {ess.min():.0f})")

@@ -152,7 +152,7 @@ class Gibbs(Engine):
 
     @override
     def report(self, task: Task, solution: Solution) -> None:
-        warn_of_poor_mixing(task, solution.details)
+        warn_of_poor_mixing(Draws(task, solution.details))
 
     @override
     def to_document(self, task: Task, solution: Solution) -> Document:

@@ -11,7 +11,7 @@ from jqr.additive.problem import Problem
 
 
 class Roles(NamedTuple):
-    """The terms of each predictor, counted from 1. All share one design, with the rest held at 0."""
+    """The terms of each predictor, counted from 1. They share a design, with the rest at 0."""
 
     location: tuple[int, ...]
     scale: tuple[int, ...]

@@ -16,11 +16,11 @@ from jqr.additive.task import Task
 from jqr.core.control import update_if, while_loop
 from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
-from jqr.distribution.transformation import SortedResponse
+from jqr.distribution.components.transformation import SortedResponse
 
 # The logits of `SortedResponse.transformation`, in the order in which they are tried: none, four
-# logarithms, an upper origin for the best of those, and two logits. One that follows another, by its number, is tried
-# only if that is the best so far.
+# logarithms, an upper origin for the best of those, and two logits. One that follows another, by
+# its number, is tried only if that is the best so far.
 _CANDIDATES = np.array(
     [
         (np.inf, np.inf),
@@ -56,7 +56,7 @@ def _entropy(errors: FloatArray, weight: FloatArray) -> FloatArray:
 def _log_likelihood(
     regressors: list[Regressor], t: FloatArray, slope: FloatArray, log_ratios: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
-    """With leave-one-out residuals, and less the scale's degrees of freedom; and the `log_ratios`."""
+    """With leave-one-out residuals, and less the scale's edf; and the new `log_ratios`."""
     (of_location, of_scale), problem = regressors, regressors[0].problem
     xp, weight, centre = (
         namespace(problem),

@@ -12,7 +12,7 @@ from jqr.additive.pooled.atoms import Atoms, evenly_spread, find_atoms
 from jqr.core.arrays import choose, constant
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced, namespace
 from jqr.core.losses import QUANTILE
-from jqr.distribution.hurdle import Ends
+from jqr.distribution.components.hurdle import Ends
 
 # A lattice counts if at most this share of the rows are distinct, and the quartiles are at most
 # this many steps apart. A finer rounding changes no quantile by a hundredth of the spread.
@@ -32,7 +32,7 @@ class Bound(NamedTuple):
 
     @staticmethod
     def of(value: FloatArray, least: FloatArray, step: FloatArray) -> "Bound":
-        """The knee is halfway to the `least` row. A lattice of positive `step` reaches its limit."""
+        """The knee is halfway to the `least` row. A lattice, of positive `step`, has none."""
         return Bound(value, namespace(value).where(step > 0, value, (value + least) / 2))
 
     def _room(self) -> tuple[BoolArray, FloatArray, FloatArray]:
@@ -138,13 +138,13 @@ class Support(NamedTuple):
         lower, upper = xp.where(y > atom, stop, start), xp.where(y >= atom, stop, start)
         cells = (y - self.origin) / xp.where(self.step > 0, self.step, 1)
         edges = xp.ceil(cells - _OFF_LATTICE) - 0.5, xp.floor(cells + _OFF_LATTICE) + 0.5
-        ends, slope = [], 1
+        ends: list[FloatArray] = []
         for edge, end in zip(edges, (lower, upper), strict=True):
             end, below = self.floor.undo(
                 xp.where(self.step > 0, self.origin + self.step * edge, end)
             )
             end, above = self.ceiling.undo(-end)
-            ends, slope = [*ends, -end], below * above
+            ends.append(-end)
         # The tolerance keeps a lattice's first point, which is computed, level with the data's own.
         floor, ceiling, near = self.floor, self.ceiling, _OFF_LATTICE * self.step
         too_low = (y < floor.value - near) | ((y == floor.value) & (floor.knee > floor.value))
@@ -153,7 +153,7 @@ class Support(NamedTuple):
         )
         lower = xp.where(y <= floor.value + near, -np.inf, xp.where(too_high, np.inf, ends[0]))
         upper = xp.where(-y <= ceiling.value + near, np.inf, xp.where(too_low, -np.inf, ends[1]))
-        return LatentInterval(lower, upper, slope)
+        return LatentInterval(lower, upper, below * above)
 
 
 def _lattice_step(y: FloatArray, weight: FloatArray, inner: FloatArray) -> FloatArray:

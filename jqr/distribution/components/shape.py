@@ -6,7 +6,6 @@ nothing, fitted to what the steps before it left. So a tail follows its half unl
 show otherwise, and quantiles cannot cross.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from jqr.core.arrays import constant
 from jqr.core.control import scan
 from jqr.core.dispatch import FloatArray, namespace
 from jqr.core.losses import QUANTILE
-from jqr.distribution.derivatives import with_derivatives
+from jqr.distribution.components.derivatives import with_derivatives
 from jqr.linalg.design import Design
 
 # Of each step: the level of its pivot, and the side of that which it stretches, or 0 for a shift.
@@ -31,17 +30,17 @@ _STRETCH_LEVEL, _STRETCH_WIDTH = 0.8, 0.6
 _SHIFT_WIDTH = 0.4  # In scales.
 _NEAREST = 1e-3  # A smaller distance, in scales, counts as this.
 # The factor on the dispersion when lambdas are chosen. A term then enters at z^2 > 2, as under AIC.
-_EVIDENCE = float(os.environ.get("EV", 2))
+_EVIDENCE = 2.0
 
 
 def moved(
-    errors: FloatArray, pivot: FloatArray, side: FloatArray, effect: FloatArray
+    errors: FloatArray, pivot: FloatArray, side: FloatArray | int, effect: FloatArray
 ) -> FloatArray:
     """The errors after one step. The opposite effect undoes it."""
     xp = namespace(errors, effect)
     beyond = side * (errors - pivot) > 0
-    stretched = pivot + (errors - pivot) * xp.exp(abs(side) * effect)
-    return xp.where(beyond, stretched, errors + (1 - abs(side)) * effect)
+    stretched = pivot + (errors - pivot) * xp.exp(side**2 * effect)
+    return xp.where(beyond, stretched, errors + (1 - side**2) * effect)
 
 
 class Shape(NamedTuple):

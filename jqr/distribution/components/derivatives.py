@@ -10,7 +10,7 @@ from jqr.core.losses import QUANTILE
 
 
 def with_derivatives(regressor: Regressor, request: Request, fit: Predictor) -> FloatArray:
-    """The fit's coordinates, as a function of the request's response, the design and the weights."""
+    """The fit's coordinates, as a function of the response, the design and the weights."""
     if namespace(regressor, request) is np:
         return fit.theta
     problem = regressor.problem._replace(y=request.y)

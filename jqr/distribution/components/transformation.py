@@ -79,7 +79,7 @@ class SortedResponse(NamedTuple):
         return namespace(self).where(rows, self.share, 0).max()
 
     def transformation(self, logits: FloatArray) -> Transformation:
-        """The one whose lower and upper origins are set by a pair of `logits`, or are absent at inf.
+        """The one whose two origins are set by a pair of `logits`, or are absent at inf.
 
         An origin lies as far outside its end of the data as the quantile at expit(logit) of the
         other rows, counted from that end, lies inside.

@@ -18,7 +18,7 @@ from jqr.core.arrays import constant
 from jqr.core.control import scan, update_if
 from jqr.core.dispatch import BoolArray, FloatArray, namespace
 from jqr.core.losses import QUANTILE, normal_cdf, normal_quantile
-from jqr.distribution.derivatives import with_derivatives
+from jqr.distribution.components.derivatives import with_derivatives
 
 # The variance of y - Phi(eta) over its derivative, p (1 - p) / phi(eta), is near this for any p.
 _DISPERSION = 0.55

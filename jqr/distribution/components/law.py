@@ -67,10 +67,10 @@ class Law(NamedTuple):
 
     @staticmethod
     def of_table(quantiles: FloatArray) -> "Law":
-        """From quantiles that may have ties, through rounding or a gap too wide for their digits."""
+        """From quantiles that rounding may have tied."""
         xp, eps = namespace(quantiles), np.finfo(quantiles.dtype).eps
         middle = len(SCORES) // 2
-        least = 4 * eps * (abs(quantiles[1:]) + abs(quantiles[:-1])) + eps**2
+        least = 4 * eps * (xp.abs(quantiles[1:]) + xp.abs(quantiles[:-1])) + eps**2
         added = xp.pad(xp.maximum(least - xp.diff(quantiles), 0).cumsum(), (1, 0))
         return Law(quantiles + constant(added - added[middle]))
 
@@ -79,13 +79,13 @@ class _Cells(NamedTuple):
     """The sorted errors between each two `SCORES`: their slope in z, and how many they are."""
 
     slope: FloatArray
-    count: FloatArray
+    rows: FloatArray
 
     def trust(self, log_slope: FloatArray) -> FloatArray:
         """1 for a cell that agrees with the spline, falling to 0 as its deviance grows."""
         xp = namespace(self)
         logs = xp.clip(xp.log(self.slope) - log_slope, -_MOST_LOG_SLOPE, _MOST_LOG_SLOPE)
-        deviance = 2 * self.count * (xp.expm1(logs) - logs)
+        deviance = 2 * self.rows * (xp.expm1(logs) - logs)
         return 1 / (1 + xp.minimum(deviance / _OUTLYING, 100) ** 4)
 
 
@@ -109,7 +109,7 @@ def _weighted_fit(weight: FloatArray, response: FloatArray, lambdas: FloatArray)
 def _scoring_step(cells: _Cells, now: _Spline) -> _Spline:
     xp, fitted = namespace(cells), matmul(_BASIS.astype(cells.slope.dtype), now.coefficients)
     logs = xp.minimum(xp.log(cells.slope) - fitted, np.log(_MOST_RATIO).item())
-    weight = constant(cells.count * cells.trust(fitted))
+    weight = constant(cells.rows * cells.trust(fitted))
     return _weighted_fit(weight, fitted + xp.expm1(logs), now.lambdas)
 
 
@@ -135,7 +135,7 @@ def fit_law(errors: FloatArray, weight: FloatArray, rows: FloatArray) -> Law:
     cells = _Cells(xp.where(widths > 0, xp.maximum(slope, eps**0.5), 1), count)
 
     fixed = constant(cells)
-    start = _weighted_fit(fixed.count, xp.clip(xp.log(fixed.slope), -3, 3), xp.full(2, 30, dtype))
+    start = _weighted_fit(fixed.rows, xp.clip(xp.log(fixed.slope), -3, 3), xp.full(2, 30, dtype))
     spline = repeat(xp, _STEPS - 1, lambda now: _scoring_step(fixed, now), start)
     # One more step from the solution has the derivatives of the estimating equations.
     fitted = matmul(_BASIS.astype(dtype), _scoring_step(cells, spline).coefficients)
