@@ -27,6 +27,7 @@ KINDS = {
     "rounded": lambda x, u: np.round(4 * x + z(u)) / 2,
     "zeros": lambda x, u: (u > 0.7 - 0.5 * x) * np.exp(x + 0.6 * z(above(u, 0.7 - 0.5 * x))),
     "capped": lambda x, u: np.minimum(4 * x + z(u), 3),
+    "hours": lambda x, u: np.round(40 + 8 * np.sign(x + z(u)) * np.maximum(abs(x + z(u)) - 0.6, 0)),
     "unchanged": lambda x, u: (1 + x) * np.sign(z(u)) * np.maximum(abs(z(u)) - 0.4, 0),
 }
 

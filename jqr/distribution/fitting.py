@@ -159,6 +159,9 @@ def fit_model(task: Task, marks: FloatArray, *, roles: Roles) -> tuple[Margins, 
     ends = Ends.of(y, weight)
     support = Support.of(y, weight, ends, marks[0])
     latent = _latent(task, ends, support)
+    if xp is not np or support.atoms.exist:
+        support = support.with_heaps(*constant((latent.problem.y, latent.problem.weight)))
+        latent = _latent(task, ends, support)
     logits, margins, pooled = _choose(constant(latent), roles)
     support = support.as_shares(xp.where(weight > 0, y, -np.inf).max(), marks, logits[1] < np.inf)
 

@@ -21,6 +21,10 @@ from jqr.distribution.components.transformation import Transformation
 from jqr.linalg.design import Design
 from jqr.terms.base import Term
 
+# The share of a variance that rounding may explain. Beyond it most rows are in one cell, and the
+# correction fails.
+_MOST_ROUNDING = 0.4
+
 
 class DistributionModel(NamedTuple):
     """All that was fitted, in standard units.
@@ -43,6 +47,24 @@ class DistributionModel(NamedTuple):
     shape: Shape | None
     law: Law
     marginal_law: Law | None
+
+
+def _without_rounding(
+    model: DistributionModel, location: FloatArray, scale: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """The location and the scale, with Sheppard's correction about the median.
+
+    Rounding to a lattice adds a twelfth of its squared step to the variance, and spreading each
+    value over its cell adds another.
+    """
+    xp, transformation = namespace(model, scale), model.transformation
+    lower, median, upper = model.law.quantile(np.array([-1, 0, 1], scale.dtype))
+    step = model.support.step * transformation.derivative(
+        transformation.undo(location + median * scale)
+    )
+    added = (2 * step / (scale * (upper - lower))) ** 2 / 6
+    corrected = scale * xp.sqrt(1 - xp.minimum(added, _MOST_ROUNDING))
+    return location + median * (scale - corrected), corrected
 
 
 class Conditional(NamedTuple):
@@ -73,6 +95,8 @@ class Conditional(NamedTuple):
         """At the rows of the `terms`, whose design this is."""
         xp, theta = namespace(model, design), model.pooled.location.theta
         location, scale = design.times(theta), model.pooled.scale_at(design)
+        if xp is not np or model.support.step > 0:
+            location, scale = _without_rounding(model, location, scale)
         effects = None if model.shape is None else model.shape.effects(design)
         probits = None
         if model.hurdle is not None:

@@ -9,6 +9,7 @@ from jqr.additive.pooled.roles import Roles
 from jqr.additive.task import Task
 from jqr.core.dispatch import FloatArray
 from jqr.core.losses import QUANTILE
+from jqr.distribution.components.heaps import Heaps
 from jqr.distribution.components.hurdle import Ends, Hurdle
 from jqr.distribution.components.law import SCORES, Law
 from jqr.distribution.components.shape import SIDES, Shape
@@ -91,6 +92,7 @@ def to_document(
         "support": {
             "atoms": pooled_saving.atoms_to_document(support.atoms),
             "lattice": np.array([support.origin, support.step]),
+            "heaps": np.array(support.heaps),
             "floor": np.array(support.floor),
             "ceiling": -np.array(support.ceiling),
         },
@@ -138,6 +140,7 @@ def from_document(
             atoms=pooled_saving.atoms_from_document(bounds["atoms"]),
             origin=origin,
             step=step,
+            heaps=Heaps(*documents.array(bounds, "heaps", 2, None)),
             floor=Bound(*pair(bounds, "floor")),
             ceiling=Bound(*-pair(bounds, "ceiling")),
         ),

@@ -28,7 +28,10 @@ def test_the_share_below_each_quantile_is_its_level(kind):
 @every_kind
 def test_the_quantile_is_the_generalised_inverse_of_the_cdf(kind):
     dist = fitted(kind)
-    curves, nudge = dist.quantile(LEVELS, NEW), 1e-2 if kind in ("counts", "rounded") else 1e-9
+    curves, nudge = (
+        dist.quantile(LEVELS, NEW),
+        1e-2 if kind in ("counts", "rounded", "hours") else 1e-9,
+    )
     assert (np.diff(curves, axis=0) >= 0).all()
     assert (dist.cdf(NEW, y=curves) >= LEVELS[:, None] - 1e-9).all()
     assert (dist.cdf(NEW, y=curves - nudge) < LEVELS[:, None]).all()
@@ -60,7 +63,7 @@ def test_the_density_integrates_to_the_cdf(kind):
 
 @pytest.mark.parametrize(("kind", "step"), [("counts", 1), ("rounded", 0.5)])
 def test_a_lattice_has_all_the_mass(kind, step):
-    dist, y = fitted(kind), step * np.arange(-20, 150)[:, None]
+    dist, y = fitted(kind), step * np.arange(-200, 150)[:, None]
     mass, cdf = np.exp(dist.logpdf(NEW, y=y)), dist.cdf(NEW, y=y)
     np.testing.assert_allclose(mass.cumsum(0), cdf, atol=1e-9)
     np.testing.assert_allclose(cdf[-1], 1, atol=1e-6)
@@ -74,6 +77,7 @@ def test_a_lattice_has_all_the_mass(kind, step):
         ("zeros", 0, 0.7 - 0.5 * NEW["x"]),
         ("capped", 3, stats.norm.sf(3 - 4 * NEW["x"])),
         ("unchanged", 0, 0.31),
+        ("hours", 40, np.diff(stats.norm.cdf([[-0.6625], [0.6625]] - NEW["x"]), axis=0)[0]),
     ],
 )
 def test_an_atom_has_its_mass(kind, atom, truth):

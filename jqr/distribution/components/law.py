@@ -2,8 +2,8 @@
 
 The spacings of the sorted errors are nearly independent exponentials, whose means follow Q'. So
 log Q'(z) is a penalised spline in a gamma regression. It shrinks toward a line, which is a shifted
-lognormal law, and then toward a constant, which is the normal. Past the data it goes on as a line.
-A spacing far from the spline, such as the gap between two humps, is kept as it was seen.
+lognormal law, and then toward a constant, which is the normal. Past the data it goes on as a line,
+which never falls. A spacing far from the spline, such as the gap between two humps, is kept as it was seen.
 
 References:
     Pyke (1965), Spacings.
@@ -31,6 +31,9 @@ _STEPS = 12  # Of Fisher scoring, each with a step of the two lambdas.
 _LAMBDAS = 1.0, 1e6  # Their range. At the least, the slope of log Q' changes by about 1 at a knot.
 _OUTLYING = 12.0  # The deviance from which a cell is kept as seen. One in 2,000 has more by chance.
 _MOST_RATIO = 5.0  # Of a spacing to its mean, in one step. An exponential exceeds it once in 150.
+# Past the data log Q' rises at least at this rate, as a t law's of 10 degrees of freedom does at
+# z = 3. A sample that happens to end sharply must not make a value just beyond it seem impossible.
+_TAIL_RISE = 0.5
 _MOST_LOG_SLOPE = 25.0  # It keeps an extrapolated tail finite in float32.
 
 
@@ -139,6 +142,11 @@ def fit_law(errors: FloatArray, weight: FloatArray, rows: FloatArray) -> Law:
     spline = repeat(xp, _STEPS - 1, lambda now: _scoring_step(fixed, now), start)
     # One more step from the solution has the derivatives of the estimating equations.
     fitted = matmul(_BASIS.astype(dtype), _scoring_step(cells, spline).coefficients)
+    middles = _MIDDLES.astype(dtype)
+    inside = xp.clip(middles, edges[0], edges[-1])
+    fitted = xp.maximum(
+        fitted, xp.interp(inside, middles, fitted) + _TAIL_RISE * abs(middles - inside)
+    )
     fitted = xp.clip(fitted, np.log(eps).item() / 2, _MOST_LOG_SLOPE)
     kept = (1 - constant(cells.trust(fitted))) * widths
     rises = unit * (xp.exp(fitted) * (_STEP.item() - kept) + cells.slope * kept)

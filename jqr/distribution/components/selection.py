@@ -97,8 +97,8 @@ def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> Floa
         for terms, ridge in ((roles.location, False), (roles.scale, True))
     ]
 
-    # Each origin is charged as by Schwarz's criterion.
-    cost = xp.log((problem.weight > 0).sum(dtype=dtype)) / 2
+    # An origin is charged as by Schwarz's criterion. An upper one, which is rarer, counts twice.
+    costs = xp.log((problem.weight > 0).sum(dtype=dtype)) * np.array([0.5, 1], dtype)
 
     def score(now: _Search) -> _Search:
         own, is_own = now.candidates[now.tried], xp.arange(len(candidates)) == now.tried
@@ -106,7 +106,7 @@ def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> Floa
         transformation = response.transformation(logits)
         t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
         found, log_ratios = _log_likelihood(regressors, t, slope, now.log_ratios)
-        found = found / design_effect[0] - cost * xp.isfinite(logits).sum(dtype=dtype)
+        found = found / design_effect[0] - xp.where(xp.isfinite(logits), costs, 0).sum()
         return now._replace(
             candidates=xp.where(is_own[:, None], logits[None], now.candidates),
             scores=xp.where(is_own & xp.isfinite(found), found, now.scores),

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jqr.additive.pooled.atoms import Atoms, evenly_spread, find_atoms
+from jqr.additive.pooled.atoms import MOST_ATOMS, Atoms, evenly_spread, find_atoms
 from jqr.core.arrays import choose, constant
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, is_traced, namespace
 from jqr.core.losses import QUANTILE
+from jqr.distribution.components.heaps import Heaps
 from jqr.distribution.components.hurdle import Ends
 
 # A lattice counts if at most this share of the rows are distinct, and the quartiles are at most
@@ -67,6 +68,7 @@ class Support(NamedTuple):
     Attributes:
         atoms: Those of a response that is on no lattice.
         origin, step: A point of the lattice, and its spacing. That is 0 if there is none.
+        heaps: Where the latent axis is stretched.
         floor: The lower bound.
         ceiling: The lower bound of minus the response.
     """
@@ -74,6 +76,7 @@ class Support(NamedTuple):
     atoms: Atoms
     origin: FloatArray
     step: FloatArray
+    heaps: Heaps
     floor: Bound
     ceiling: Bound
 
@@ -90,7 +93,15 @@ class Support(NamedTuple):
         floor = xp.where(ends.exist[0], xp.minimum(ends.values[0] + step, least), floor)
         ceiling = xp.maximum(ends.values[1] - step, most)
         bounds = Bound.of(floor, least, step), Bound.of(-ceiling, -most, step)
-        return Support(find_atoms(y, inner), least, step, *bounds)
+        none = xp.zeros(2 * MOST_ATOMS, y.dtype)
+        return Support(find_atoms(y, inner), least, step, Heaps(none, none), *bounds)
+
+    def with_heaps(self, latent: FloatArray, weight: FloatArray) -> "Support":
+        """From the rows' latent responses, as they are without any."""
+        xp, atoms, half = namespace(self, latent), self.atoms, self.step / 2
+        lower = xp.where(half > 0, atoms.value - half, atoms.lower)
+        upper = xp.where(half > 0, atoms.value + half, atoms.upper)
+        return self._replace(heaps=Heaps.of(latent, weight, lower, upper))
 
     @property
     def is_discrete(self) -> BoolArray:
@@ -116,11 +127,13 @@ class Support(NamedTuple):
     def spread(self, y: FloatArray, rank: IntArray) -> FloatArray:
         """The latent response, with each atom's rows spread out in the order of their `rank`."""
         jittered = y + self.step * (evenly_spread(rank, y.dtype) - 0.5)
-        return namespace(self, y).where(self.step > 0, jittered, self.atoms.spread(y, rank))
+        latent = namespace(self, y).where(self.step > 0, jittered, self.atoms.spread(y, rank))
+        return self.heaps.stretched(constant(latent)) + (latent - constant(latent))
 
     def observed(self, latent: FloatArray) -> FloatArray:
         """The response at latent values. An atom passes derivatives through."""
-        xp, fixed = namespace(self, latent), constant(latent)
+        xp, latent = namespace(self, latent), self.heaps.restored(latent)
+        fixed = constant(latent)
         cells = xp.round((fixed - self.origin) / xp.where(self.step > 0, self.step, 1))
         rounded = self.origin + self.step * cells + (latent - fixed if is_traced(latent) else 0)
         if xp is not np or self.is_discrete:
@@ -144,7 +157,7 @@ class Support(NamedTuple):
                 xp.where(self.step > 0, self.origin + self.step * edge, end)
             )
             end, above = self.ceiling.undo(-end)
-            ends.append(-end)
+            ends.append(self.heaps.stretched(-end))
         # The tolerance keeps a lattice's first point, which is computed, level with the data's own.
         floor, ceiling, near = self.floor, self.ceiling, _OFF_LATTICE * self.step
         too_low = (y < floor.value - near) | ((y == floor.value) & (floor.knee > floor.value))
