@@ -14,12 +14,12 @@ from jax import Array
 from jqr.additive import intervals
 from jqr.additive.engine import sample_covariance
 from jqr.additive.marginal import fewest_clusters
-from jqr.additive.penalized.uncertainty import ErrorModel, loosened
+from jqr.additive.penalized.uncertainty import ErrorModel
 from jqr.additive.pooled.roles import Roles
 from jqr.additive.pooled.scores import scale_step
 from jqr.additive.task import Task
 from jqr.core.arrays import concatenated, pick
-from jqr.core.dispatch import FloatArray, namespace
+from jqr.core.dispatch import BoolArray, FloatArray, namespace
 from jqr.core.losses import QUANTILE, normal_cdf, normal_density, normal_quantile
 from jqr.core.parallel import each
 from jqr.distribution.components import shape as shapes
@@ -35,6 +35,10 @@ from jqr.linalg.design import Design
 # `experiments/additive_coverage.py distribution`.
 _SHAPE_SHARE = 0.3
 _MOST_SCORE = 4.0  # Beyond it a sample quantile's variance says nothing more of a smooth law's.
+# Where no row is on an atom, the information at the estimate is nil, and limits from it would be
+# boundless. As in Wilson's interval it is taken where a limit would lie: at a probability of 5%.
+_MOST_PROBIT = 1.65
+_REMOTE = 20  # In ranges of the other values, or more.
 _NUDGE = 0.01  # The change of a step's effect over which its derivative is taken.
 
 
@@ -66,9 +70,10 @@ def _of_hurdle(task: Task, hurdle: Hurdle, context: ErrorModel, roles: Roles) ->
         own, _ = probit_regression(regressor, task.problem.y, hurdle.ends, xp.asarray(end > 0))
         fit = pick(hurdle.predictor, slice(end, end + 1))
         probit = own.problem.design.times(fit.theta[0])[None]
-        miss = normal_cdf(-probit)
-        rows = normal_density(probit), (miss * normal_cdf(probit)) ** 0.5, miss
-        found.append(context.covariances(own, loosened(own, fit), *rows))
+        near = xp.clip(probit, -_MOST_PROBIT, _MOST_PROBIT)
+        deviation = (normal_cdf(near) * normal_cdf(-near)) ** 0.5
+        rows = normal_density(near), deviation, normal_cdf(-probit)
+        found.append(context.covariances(own, fit.lambdas, *rows))
     return found
 
 
@@ -167,6 +172,16 @@ def _variances(
     return of_law, variances[0][None] + rows.scale[None] ** 2 * relative
 
 
+def _is_code(model: DistributionModel, sign: int) -> BoolArray:
+    """Whether the atom at one end is so remote that it is a code, such as 99999, and no measure.
+
+    A limit reaches it only where the quantile does.
+    """
+    assert model.hurdle is not None
+    centre, _, _, low, high = model.transformation
+    return sign * (model.hurdle.ends.values[int(sign > 0)] - centre) > _REMOTE * (high - low)
+
+
 def limits(
     task: Task,
     found: Covariances,
@@ -197,6 +212,8 @@ def limits(
         if rows.probits is not None:  # More mass on the least value lowers every quantile.
             change = sign * critical * variances[-2:] ** 0.5 * np.array([[-1], [1]], z.dtype)
             shifted = rows._replace(probits=rows.probits + change).inner_score(outer)
+            is_kept = _is_code(model, sign) & (shifted == sign * np.inf) & xp.isfinite(inner)
+            shifted = xp.where(is_kept, sign * xp.maximum(sign * z, _MOST_SCORE), shifted)
         further = z + sign * xp.hypot(finite(shifted) - z, critical * of_law**0.5)
         end = centre + sign * xp.hypot(critical * deviation, rows.transformed(further) - centre)
         end = xp.where(xp.isinf(inner), rows.transformed(finite(shifted)), end)

@@ -88,7 +88,8 @@ def test_figures_and_summaries_show_the_fit():
     np.testing.assert_allclose(line.get_ydata(), dist.quantile(0.9, {"x": line.get_xdata()}))
     right = dist.check("x", sample("zeros", 1), bins=3)
     wrong = fitted("lognormal").check("x", sample("zeros", 1), bins=3)
-    assert len(right.figure.axes) == 3 and abs(right.residuals.std() - 1) < 0.1
+    assert len(right.figure.axes) == 3
+    assert abs(dist.check(new=sample("zeros", 2, 5000)).residuals.std() - 1) < 0.1
     assert right.calibration.z.abs().max() < 4 and wrong.calibration.z.abs().max() > 8
     assert "with atoms at 0" in dist.summary() and "log(y" in fitted("lognormal").summary()
     pyplot.close("all")

@@ -117,7 +117,7 @@ class ErrorModel:
         xp, problem = namespace(errors), regressor.problem
         tiny = np.finfo(errors.dtype).eps ** 2  # For data without noise.
         variance = problem.mean(errors**2) + tiny
-        lambdas = loosened(regressor, pick(fit, None)) * problem.mean(problem.weight) * variance
+        lambdas = _loosened(regressor, pick(fit, None)) * problem.mean(problem.weight) * variance
         ones = xp.ones_like(errors)[None]
         return self.covariances(
             regressor, lambdas / (fit.dispersion + tiny), ones, ones * variance**0.5, errors[None]
@@ -170,7 +170,7 @@ class ErrorModel:
         return (1 + 1 / (0.5 + self.model.errors.rows * below * (1 - below))) ** 2
 
 
-def loosened(regressor: Regressor, fits: Predictor) -> FloatArray:
+def _loosened(regressor: Regressor, fits: Predictor) -> FloatArray:
     """Each fit's lambdas, lowered by as much as they are in doubt."""
     xp, diagonals = namespace(fits), regressor.problem.penalty.diagonals
     total = matmul(fits.lambdas, diagonals)
@@ -210,7 +210,7 @@ def of_automatic(
     # Most of a departure's error is in the errors' quantile, which the scale multiplies.
     regressor = model.departure_regressor(task.structure, problem, task.loss)
     regressor = regressor._replace(problem=task.problem._replace(penalty=regressor.problem.penalty))
-    lambdas = loosened(regressor, departure) * model.typical_scale(problem) ** 2
+    lambdas = _loosened(regressor, departure) * model.typical_scale(problem) ** 2
     rows = context.level_rows(levels, solution.theta, departure.edf.sum(1))
     own = _scaled(context.covariances(regressor, lambdas, *rows, share), context.few_rows(levels))
     relative = own.plus(_scaled(log_scale, levels.centre**2))

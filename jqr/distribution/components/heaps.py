@@ -25,7 +25,7 @@ class Heaps(NamedTuple):
     def of(latent: FloatArray, weight: FloatArray, lower: FloatArray, upper: FloatArray) -> "Heaps":
         """From the rows, and the atoms' intervals in order, with repeats and infinities."""
         xp, used = namespace(latent, weight), weight > 0
-        if xp is np and not np.isfinite(lower).any():
+        if xp is np and not xp.isfinite(lower).any():
             return Heaps(*np.zeros((2, 2 * len(lower))))
         most = xp.where(used, latent, -np.inf).max()
         order = xp.argsort(xp.where(used, latent, np.inf))

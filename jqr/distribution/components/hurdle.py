@@ -19,6 +19,7 @@ from jqr.core.control import scan, update_if
 from jqr.core.dispatch import BoolArray, FloatArray, namespace
 from jqr.core.losses import QUANTILE, normal_cdf, normal_quantile
 from jqr.distribution.components.derivatives import with_derivatives
+from jqr.distribution.components.shape import EVIDENCE
 
 # The variance of y - Phi(eta) over its derivative, p (1 - p) / phi(eta), is near this for any p.
 _DISPERSION = 0.55
@@ -103,7 +104,7 @@ def probit_regression(
     doubt = _PRIOR_ROWS / (weight > 0).sum(dtype=y.dtype)
     share = xp.clip(constant(signed.mean(is_on)), doubt, 1 - doubt)
     start = normal_quantile(share) * (np.arange(len(regressor.aliased)) == 0)
-    regressor = regressor._replace(problem=signed)
+    regressor = regressor._replace(problem=signed, design_effect=EVIDENCE * regressor.design_effect)
     zeros = xp.zeros_like(y)
     return regressor, regressor.request(zeros, 1 - doubt, 1, start=start, dispersion=_DISPERSION)
 

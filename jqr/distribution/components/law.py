@@ -3,7 +3,7 @@
 The spacings of the sorted errors are nearly independent exponentials, whose means follow Q'. So
 log Q'(z) is a penalised spline in a gamma regression. It shrinks toward a line, which is a shifted
 lognormal law, and then toward a constant, which is the normal. Past the data it goes on as a line,
-which never falls. A spacing far from the spline, such as the gap between two humps, is kept as it was seen.
+which never falls. A spacing far from the spline, such as the gap between two humps, is kept.
 
 References:
     Pyke (1965), Spacings.

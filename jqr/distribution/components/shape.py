@@ -30,7 +30,7 @@ _STRETCH_LEVEL, _STRETCH_WIDTH = 0.8, 0.6
 _SHIFT_WIDTH = 0.4  # In scales.
 _NEAREST = 1e-3  # A smaller distance, in scales, counts as this.
 # The factor on the dispersion when lambdas are chosen. A term then enters at z^2 > 2, as under AIC.
-_EVIDENCE = 2.0
+EVIDENCE = 2.0
 
 
 def moved(
@@ -95,7 +95,7 @@ def step_regression(
         np.arange(len(regressor.aliased)) == 0
     )
     regressor = regressor._replace(
-        problem=problem._replace(weight=weight), design_effect=_EVIDENCE * regressor.design_effect
+        problem=problem._replace(weight=weight), design_effect=EVIDENCE * regressor.design_effect
     )
     width, start = constant((xp.where(is_shift, width, _STRETCH_WIDTH), start))
     return regressor, regressor.request(response, level, width, start=start, log_ratio=2)
