@@ -107,7 +107,11 @@ def _compare(
         score = found.log_likelihood / design_effect - (odds + _AGAINST_SERIAL * serial)
         new = _Candidate(score.astype(values.dtype), now.doublings, warp, found)
         leads_size = (now.turn == 0) | ((now.turn < _ADAPTIVE) & (score > now.best_of_size.score))
-        too_small = found.lacks_fit | (found.saturation > _SATURATED)
+        # A fast cycle leaves runs of residuals, and gains nothing until the basis can follow it.
+        # Any other sign of too few knots counts only while more knots bring a gain.
+        strained = found.lacks_fit.anywhere | (found.saturation > _SATURATED)
+        leads = (score > now.best.score) | (now.best.doublings == now.doublings)
+        too_small = found.lacks_fit.in_runs | (strained & leads)
         return now._replace(
             best=choose(score > now.best.score, new, now.best),
             best_of_size=choose(leads_size, new, now.best_of_size),
@@ -116,7 +120,8 @@ def _compare(
         )
 
     def next_turn(now: _Comparison) -> _Comparison:
-        may_be_serial = now.best_of_size.evidence.lacks_fit & (bins.used >= _LEAST_SERIAL_BINS)
+        lacks_fit = now.best_of_size.evidence.lacks_fit.anywhere
+        may_be_serial = lacks_fit & (bins.used >= _LEAST_SERIAL_BINS)
         may_warp = choices.uneven & margin.can_warp
         wanted = (now.turn == 0) | (now.turn == _ADAPTIVE)
         wanted |= now.gains & xp.where(now.turn == _SERIAL, may_be_serial, may_warp)
@@ -136,9 +141,7 @@ def _compare(
         return (now.turn > 0) | (now.doublings == 0) | (now.too_small & allowed)
 
     zero, none = xp.zeros((), values.dtype), xp.zeros((), np.int32)
-    default = _Candidate(
-        zero - np.inf, none, none, Evidence(zero, constant, zero, zero > 0, zero + 1)
-    )
+    default = _Candidate(zero - np.inf, none, none, Evidence.unknown(constant))
     best = while_loop(
         xp, goes_on, next_turn, _Comparison(default, default, none, none, zero > 0, none, zero > 0)
     ).best
@@ -160,7 +163,7 @@ def choose_basis(fit: FittedCurve) -> BasisChoice:
         chosen, serial = _compare(curve, bins, fitted + bins.residual, design_effect)
         return chosen if can_change else margin, serial
 
-    lacks_fit = bins.lacks_fit(bins.root_precision * bins.residual, edf)
+    lacks_fit = bins.lacks_fit(bins.root_precision * bins.residual, edf).anywhere
     doubted = (lacks_fit | (edf > _SIMPLE_EDF * curve.levels)) & (bins.used > curve.levels)
     chosen, serial = update_if(xp, doubted, compare, (margin, xp.ones((), residual.dtype)))
     changed = doubted & can_change

@@ -18,6 +18,13 @@ _WINDOW, _AGREEMENT = 25, 0.33
 _LEAST_SPREAD = 4  # Added to each variance, since a chi-squared of few terms has a long tail.
 
 
+class LackOfFit(NamedTuple):
+    """Whether residuals are too large at any scale, and in sums of neighbouring bins."""
+
+    anywhere: BoolArray
+    in_runs: BoolArray
+
+
 class ResidualBins(NamedTuple):
     """Bins of consecutive rows, in order of level and then of x. Tied rows share a bin.
 
@@ -68,10 +75,10 @@ class ResidualBins(NamedTuple):
         ratio = xp.where(local > 0, _AGREEMENT * typical / xp.where(local > 0, local, 1), 1)
         return xp.maximum(ratio, 1) ** 0.5
 
-    def lacks_fit(self, standard: FloatArray, edf: FloatArray) -> BoolArray:
-        """Whether the bins' standardised residuals, or sums of neighbouring ones, are too large.
+    def lacks_fit(self, standard: FloatArray, edf: FloatArray) -> LackOfFit:
+        """The chi-squared test of fit of the bins' standardised residuals, at several scales.
 
-        It is the chi-squared test of fit, at several scales. `edf` is that of the fitted curve.
+        `edf` is that of the fitted curve.
         """
         xp = namespace(self, standard)
         total_df = xp.maximum(self.within_df + self.used - edf, 1)
@@ -90,7 +97,8 @@ class ResidualBins(NamedTuple):
             # This estimate of its variance holds where the rows' own variances differ.
             spread = 2 * ((squares**2).sum() - fourths) / (length * variance) ** 2
             scores.append(excess / xp.sqrt(spread + _LEAST_SPREAD))
-        return (xp.stack(scores) > _LACK_OF_FIT).any()
+        rejected = xp.stack(scores) > _LACK_OF_FIT
+        return LackOfFit(rejected.any(), rejected[1:].any())
 
 
 def bin_residuals(curve: Curve, residual: FloatArray, precision: FloatArray) -> ResidualBins:

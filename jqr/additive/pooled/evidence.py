@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jqr.additive.pooled.bins import ResidualBins
+from jqr.additive.pooled.bins import LackOfFit, ResidualBins
 from jqr.core.arrays import matmul, scatter_sum
 from jqr.core.control import while_loop
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
@@ -43,8 +43,13 @@ class Evidence(NamedTuple):
     log_likelihood: FloatArray
     log_weights: FloatArray
     saturation: FloatArray
-    lacks_fit: BoolArray
+    lacks_fit: LackOfFit
     design_effect: FloatArray
+
+    @classmethod
+    def unknown(cls, log_weights: FloatArray) -> "Evidence":
+        zero = namespace(log_weights).zeros((), log_weights.dtype)
+        return cls(zero, log_weights, zero, LackOfFit(zero > 0, zero > 0), zero + 1)
 
 
 class _Iterate(NamedTuple):
@@ -180,7 +185,7 @@ def evidence(
     counted = (data > 0) & differences.any(0)
     typical = xp.where(counted, xp.log(data), 0).sum() / xp.maximum(counted.sum(dtype=dtype), 1)
     log_weights, zero = xp.where(xp.isnan(start), typical, start), xp.zeros((), dtype)
-    nothing = Evidence(zero, log_weights, zero, zero > 0, zero)
+    nothing = Evidence.unknown(log_weights)
     correlation = zero + 0.5 * serial.astype(dtype)
     first = _Iterate(
         nothing, log_weights, correlation, 0 * values, zero, zero + 1, xp.zeros((), np.int32)
