@@ -103,7 +103,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("curves", nargs="*", choices=list(CURVES))
     parser.add_argument("--samples", type=int, default=6)
+    parser.add_argument("--distribution", action="store_true", help="judge additive_distribution")
     options, ratios = parser.parse_args(), {}
+    ours = "distribution" if options.distribution else "jqr"
 
     def row(name):
         risks = {peer: excess_risks(peer, name, options.samples) for peer in PEERS}
@@ -111,7 +113,7 @@ def main():
         if not means:
             raise SystemExit(f"Neither peer fitted {name}. Check that R has mgcv and qgam.")
         better = min(means, key=means.get)
-        ratios[name] = np.mean(excess_risks("jqr", name, options.samples)) / means[better]
+        ratios[name] = np.mean(excess_risks(ours, name, options.samples)) / means[better]
         return [name, f"{ratios[name]:.2f}", better, *map(len, risks.values())]
 
     header = ["Curve", "Ratio", "Better peer", *(f"Samples of {peer}" for peer in PEERS)]

@@ -31,6 +31,17 @@ def additive(n):
     jqr.fit(found.formula, found.data, 0.05, loss="expectile", neighbours={"district": found.edges})
 
 
+def distribution(n):
+    """Four splines and a skewed response, with three quantiles and the z-score of every row."""
+    rng = np.random.default_rng(0)
+    data = dict(zip("abcd", rng.uniform(size=(4, n)), strict=True))
+    a, b, c, d = data.values()
+    data["y"] = np.exp(np.sin(6 * a) + b**2 + np.cos(3 * c) + (0.2 + d / 3) * rng.normal(size=n))
+    dist = jqr.fit_distribution("y ~ s(a) + s(b) + s(c) + s(d)", data)
+    dist.quantile([0.01, 0.5, 0.99])
+    dist.z_score()
+
+
 def clusters(count):
     """A spline, and a random intercept and slope for clusters of 10 rows, with intervals."""
     rng, cluster = np.random.default_rng(0), np.arange(10 * count) % count
@@ -54,6 +65,7 @@ JOBS = {
     "series-10000": lambda: series(10_000),
     "expectile-100000": lambda: additive(100_000),
     "expectile-1000000": lambda: additive(1_000_000),
+    "distribution-1000000": lambda: distribution(1_000_000),
     "clusters-20000": lambda: clusters(20_000),
     "regions-6400": lambda: large_map(80),
 }

@@ -38,8 +38,8 @@ def test_python_examples(name, folder):
 
 
 def test_commands(folder):
-    (commands,) = blocks("command-line.md", "sh")
-    assert [run(shlex.split(line)[1:]) for line in commands.splitlines()] == [0, 0, 0]
+    commands = "".join(blocks("command-line.md", "sh"))
+    assert [run(shlex.split(line)[1:]) for line in commands.splitlines()] == [0] * 5
 
 
 @pytest.mark.parametrize("name", PAGES)
