@@ -113,7 +113,7 @@ def test_the_commands_fit_and_predict(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_every_kind_of_term_with_weights_and_clusters(tmp_path):
-    data = table(600)
+    data = table(600) | {"g": np.resize(["a", "b"], 600)}
     formula = "y ~ s(x, k=8) + g + s(u, k=6, by=g) + te(x, u, k=4) + mrf(region) + re(cluster)"
     options = {"neighbours": {"region": RING}, "weights": 1 + data["x"], "cluster": "cluster"}
     data["y"] = np.maximum(data["y"], np.quantile(data["y"], 0.1))
@@ -167,7 +167,7 @@ def test_jit_vmap_and_grad_with_a_bad_member():
         np.testing.assert_allclose(curves[own], answer(y[own], x[own])[1], rtol=0.02, atol=0.01)
         # Shifting y shifts the quantile, and scaling y scales it.
         assert slope[own].sum() == pytest.approx(1, abs=0.02)
-        assert slope[own] @ y[own] == pytest.approx(value[own], rel=0.1)
+        assert slope[own] @ y[own] == pytest.approx(float(value[own]), rel=0.1)
 
 
 def test_a_numpy_fit_has_derivatives_in_new_rows_and_levels():
