@@ -21,7 +21,7 @@ from jqr.distribution.components.hurdle import Ends, fit_hurdle
 from jqr.distribution.components.law import Law, fit_law
 from jqr.distribution.components.selection import choose_logits
 from jqr.distribution.components.shape import fit_shape
-from jqr.distribution.components.support import Support
+from jqr.distribution.components.support import Support, natural_origins
 from jqr.distribution.components.transformation import SortedResponse
 from jqr.distribution.model import Conditional, DistributionModel
 from jqr.terms.margin import Margin
@@ -70,14 +70,14 @@ class _Setting(NamedTuple):
     is_new: BoolArray
 
 
-def _choose(latent: Task, roles: Roles) -> _Choices:
+def _choose(latent: Task, natural: FloatArray, roles: Roles) -> _Choices:
     """The transformation, and the bases and the pooled model under it.
 
     Each depends on the other. So if the pooled model wants other knots than those on which the
     transformations were compared, or finds dependence, they are compared once more.
     """
     (xp, dtype), y = latent.precision, latent.problem.y
-    response, latent = SortedResponse.of(y, latent.problem.weight), latent.adaptable()
+    response, latent = SortedResponse.of(y, latent.problem.weight, natural), latent.adaptable()
 
     plain = [term.margins for term in latent.structure.terms]
 
@@ -88,7 +88,8 @@ def _choose(latent: Task, roles: Roles) -> _Choices:
         return _Choices(logits, [term.margins for term in task.structure.terms], task.pooled)
 
     def compared(last: _Setting) -> FloatArray:
-        logits = choose_logits(latent.with_margins(last.margins), last.design_effect, roles)
+        task = latent.with_margins(last.margins)
+        logits = choose_logits(task, response, last.design_effect, roles)
         return xp.where(xp.isclose(logits, last.logits, 0, _SAME_LOGITS).all(), last.logits, logits)
 
     def following(found: _Choices) -> _Setting:
@@ -162,11 +163,12 @@ def fit_model(task: Task, marks: FloatArray, *, roles: Roles) -> tuple[Margins, 
     if xp is not np or support.atoms.exist:
         support = support.with_heaps(*constant((latent.problem.y, latent.problem.weight)))
         latent = _latent(task, ends, support)
-    logits, margins, pooled = _choose(constant(latent), roles)
+    natural = natural_origins(*constant((latent.problem.y, latent.problem.weight)), marks)
+    logits, margins, pooled = _choose(constant(latent), constant(natural), roles)
     support = support.as_shares(xp.where(weight > 0, y, -np.inf).max(), marks, logits[1] < np.inf)
 
     response, inner = latent.problem.y, latent.problem.weight
-    transformation = SortedResponse.of(response, constant(inner)).transformation(logits)
+    transformation = SortedResponse.of(response, constant(inner), natural).transformation(logits)
     transformed = with_response(latent.with_margins(margins), transformation.apply(response))
     structure, problem, hurdle, shape = transformed.structure, transformed.problem, None, None
     pooled, errors = pooled_errors(transformed, pooled, roles)

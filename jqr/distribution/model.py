@@ -176,7 +176,8 @@ class Conditional(NamedTuple):
 
     def scores(self, y: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The normal scores of P(Y < y) and of P(Y <= y)."""
-        xp, (start, stop, _) = namespace(self, y), self.model.support.interval(y)
+        with np.errstate(invalid="ignore"):  # An infinite y is compared with infinite bounds.
+            xp, (start, stop, _) = namespace(self, y), self.model.support.interval(y)
         lower, upper = self._latent_scores(start)[0], self._latent_scores(stop)[0]
         if self.model.hurdle is None or (masses := self._masses()) is None:
             return lower, upper

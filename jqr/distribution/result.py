@@ -300,6 +300,7 @@ class DistributionFit:
         """
         rows, y = self._at_responses(new, y, False, one_each=True)
         scores = rows.shown(rows.conditional.z_score(y[None]), ())
+        checks.complete_rows(rows.precision.xp.isnan(scores), np.ones(len(scores)))
         return replace(self, held_out=rows.precision.xp.sort(constant(scores)))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -113,7 +113,11 @@ def summary(heading: str, fit: AdditiveFit) -> Summary:
 
 def _transformation(fit: DistributionFit, y: str) -> str:
     lower, upper = map(float, fit.origins)
-    parts = [f"log({y} {'-+'[lower < 0]} {abs(lower):.4g})"] * (lower > -np.inf)
+    is_zero = abs(lower) <= 1e-9 * float(fit.task.y_unit) + 1e-12 * abs(
+        float(fit.task.y_scale.shift)
+    )
+    shift = "" if is_zero else f" {'-+'[lower < 0]} {abs(lower):.4g}"
+    parts = [f"log({y}{shift})"] * (lower > -np.inf)
     parts += [f"- log({upper:.4g} - {y})"] * (upper < np.inf)
     return " ".join(parts) or "none"
 

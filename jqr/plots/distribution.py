@@ -13,6 +13,7 @@ from jqr.plots import style
 
 _MOST_WORM_POINTS = 1000
 _PIT_BINS = 20
+_MOST_DEPARTURE = 3  # A wild value is drawn here, where it does not flatten the worm.
 _MOST_TICKS = 25  # More labels than this would overlap on an axis.
 
 
@@ -73,7 +74,8 @@ def _worm(ax: Axes, z: np.ndarray, weight: np.ndarray) -> None:
     half = 1.96 * np.sqrt(level * (1 - level) / rows) / normal_density(expected)
     style.band(ax, expected, -half, half, style.colours(1)[0])
     ax.axhline(0, color="0.6", linewidth=0.8)
-    ax.plot(expected, found - expected, ".", color=style.colours(1)[0], markersize=3)
+    departure = np.clip(found - expected, -_MOST_DEPARTURE, _MOST_DEPARTURE)
+    ax.plot(expected, departure, ".", color=style.colours(1)[0], markersize=3)
     ax.set(title="Worm plot", xlabel="normal score", ylabel="z-score less normal score")
 
 

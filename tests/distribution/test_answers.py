@@ -150,3 +150,43 @@ def test_degenerate_responses_stay_near_their_values(y):
     found = np.r_[dist.quantile([0.1, 0.5, 0.9]).ravel(), dist.mean()]
     assert (min(y) - np.ptp(y) <= found).all() and (found <= max(y) + np.ptp(y)).all()
     assert not np.isnan(dist.interval(0.5)).any() and not np.isnan(dist.cdf()).any()
+
+
+@pytest.mark.parametrize("kind", ["counts", "zeros", "capped", "normal"])
+def test_a_missing_response_has_no_score_and_calibrates_nothing(kind):
+    dist, held_out = fitted(kind), sample(kind, seed=1, rows=100)
+    for answer in (dist.z_score, dist.cdf, dist.logpdf, dist.crps):
+        assert np.isnan(answer({"x": [0.5], "y": [np.nan]})).all()
+    gaps = {"x": np.r_[held_out["x"], [0.5] * 20], "y": np.r_[held_out["y"], [np.nan] * 20]}
+    with pytest.warns(jqr.FitWarning, match="Dropped 20 rows"):
+        found = dist.calibrated(gaps).quantile(0.95)
+    np.testing.assert_array_equal(found, dist.calibrated(held_out).quantile(0.95))
+
+
+@pytest.mark.parametrize("origin", [0, 1000, -7])
+def test_a_line_in_the_logarithm_is_found(origin):
+    x, noise = np.linspace(0, 20, ROWS), np.random.default_rng(0).normal(size=ROWS)
+    dist = jqr.fit_distribution("y ~ x", {"x": x, "y": origin + np.exp(x / 4 + noise / 20)})
+    np.testing.assert_allclose(dist.quantile(0.5) - origin, np.exp(x / 4), rtol=0.03)
+
+
+def test_a_few_heavy_rows_do_not_bend_the_mass_of_an_atom():
+    x, u = np.random.default_rng(0).uniform(size=(2, ROWS))
+    y = np.where(np.arange(ROWS) < 10, 0, 1 + u)
+    dist = jqr.fit_distribution("y ~ s(x)", {"x": x, "y": y}, weights=np.where(y == 0, 49, 1))
+    np.testing.assert_allclose(dist.cdf(y=0), 0.5, atol=0.15)
+
+
+def test_the_only_row_of_a_level_does_not_set_its_scale():
+    rng, g = np.random.default_rng(1), np.append(np.arange(ROWS - 1) % 3, 3)
+    data = {"g": g.astype(str), "y": np.array([1, 3, 10, 3])[g] * rng.normal(size=ROWS)}
+    lower, upper = jqr.fit_distribution("y ~ g", data).quantile([0.16, 0.84], {"g": ["3"]})
+    assert 1.5 < (upper - lower) / 2 < 10
+
+
+def test_a_dozen_rows_get_limits_and_a_plain_model():
+    for seed in range(8):
+        x, u = np.random.default_rng(seed).uniform(size=(2, 12))
+        dist = jqr.fit_distribution("y ~ s(x)", {"x": x, "y": x + stats.norm.ppf(u)})
+        assert np.isfinite(dist.interval(0.5)).all()
+        assert dist.edf.sum() < 4

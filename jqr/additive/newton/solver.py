@@ -37,6 +37,7 @@ _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_RISE, _DAMPING_FALL = 0.1, 1e-6, 30, 0.
 # error then still falls by that factor or more in each step.
 _STALE, _ROUGHLY_STALE = 1e-3, 0.1
 _ROUGH_DECREMENT = 0.1  # In units of the dispersion. The step taken then leaves far less than that.
+_ALONE = 0.99  # A leverage that is 1 but for rounding and a slight penalty.
 
 
 class NewtonFit(NamedTuple):
@@ -256,8 +257,13 @@ def solve(
     theta = jnp.where(end.aliased, 0, end.theta)
 
     def leverages() -> Array:
-        """From the rows' mean curvature, since a row's own says only how near the curve it fell."""
-        return quadratic_forms(design, end.inverse) * weight * end.curvature.sum() / weight.sum()
+        """From the rows' mean curvature, since a row's own says only how near the curve it fell.
+
+        A row that alone decides its fit, as a factor's only one of its level does, has 1.
+        """
+        influence = quadratic_forms(design, end.inverse)
+        typical = influence * weight * end.curvature.sum() / weight.sum()
+        return jnp.where(influence * end.curvature > _ALONE, 1, typical)
 
     leverage = jnp.zeros_like(y)
     if control is not None:

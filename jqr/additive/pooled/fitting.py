@@ -10,7 +10,7 @@ from jqr.additive.pooled.atoms import Atoms, find_atoms
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw
 from jqr.additive.pooled.model import PooledModel, Predictor
 from jqr.additive.pooled.regression import ridge_terms
-from jqr.additive.pooled.roles import Roles
+from jqr.additive.pooled.roles import FEW_FOR_LOCATION, FEW_FOR_SPREAD, Roles
 from jqr.additive.pooled.scores import (
     LOCATION_WIDTHS,
     most_efficient,
@@ -73,6 +73,7 @@ class _Fitter:
             regressor = now.model.regressor(now.structure, problem, ridge=True)
         else:
             regressor = Roles.regressor(self.roles.scale, now.model, now.structure, problem)
+            regressor = regressor.wary(FEW_FOR_SPREAD)
         old = xp.log(now.model.scale)
         fit = regressor.fit(regressor.mean_request(old + step, now.scale_ratio), self.loss)
         new = problem.within_used(fit.fitted)
@@ -94,7 +95,7 @@ class _Fitter:
         regressor = model.regressor(now.structure, problem, ridge=False)
         if self.roles is not None:
             held = Roles.held(self.roles.location, now.structure)
-            regressor = regressor._replace(aliased=regressor.aliased | held)
+            regressor = regressor._replace(aliased=regressor.aliased | held).wary(FEW_FOR_LOCATION)
         start = model.location.theta
         # From a poor start, Newton's method needs a loss that is smooth across the residuals.
         distance = problem.mean(xp.sqrt(abs(problem.y - problem.design.times(start)))) ** 2

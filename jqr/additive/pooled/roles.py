@@ -9,6 +9,9 @@ from jqr.additive.pooled.model import PooledModel
 from jqr.additive.pooled.regression import Regressor
 from jqr.additive.problem import Problem
 
+# For `Regressor.wary`. A spread takes more rows to find than a location does.
+FEW_FOR_LOCATION, FEW_FOR_SPREAD = 12, 25
+
 
 class Roles(NamedTuple):
     """The terms of each predictor, counted from 1. They share a design, with the rest at 0."""

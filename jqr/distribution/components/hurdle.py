@@ -14,14 +14,15 @@ import numpy as np
 from jqr.additive.pooled.atoms import find_atoms
 from jqr.additive.pooled.model import Predictor
 from jqr.additive.pooled.regression import Regressor, Request
+from jqr.additive.pooled.roles import FEW_FOR_SPREAD
 from jqr.core.arrays import constant
 from jqr.core.control import scan, update_if
 from jqr.core.dispatch import BoolArray, FloatArray, namespace
 from jqr.core.losses import QUANTILE, normal_cdf, normal_quantile
 from jqr.distribution.components.derivatives import with_derivatives
-from jqr.distribution.components.shape import EVIDENCE
 
 # The variance of y - Phi(eta) over its derivative, p (1 - p) / phi(eta), is near this for any p.
+# Unequal weights multiply it by their own weighted mean.
 _DISPERSION = 0.55
 _PRIOR_ROWS = 0.25  # As many rows of the other kind are added to a region that has none.
 
@@ -85,7 +86,8 @@ class EndMasses(NamedTuple):
         """From the smaller of the probabilities below and above, which has the more digits."""
         xp = namespace(below)
         smaller, sign = xp.minimum(below, above), xp.where(below < above, 1, -1)
-        found = xp.where(smaller > 0, normal_quantile(xp.where(smaller > 0, smaller, 0.5)), -np.inf)
+        is_end = smaller <= 0  # A missing value is none, and stays NaN.
+        found = xp.where(is_end, -np.inf, normal_quantile(xp.where(is_end, 0.5, smaller)))
         return xp.where((self.least == 0) & (self.greatest == 0), z, sign * found)
 
 
@@ -104,9 +106,9 @@ def probit_regression(
     doubt = _PRIOR_ROWS / (weight > 0).sum(dtype=y.dtype)
     share = xp.clip(constant(signed.mean(is_on)), doubt, 1 - doubt)
     start = normal_quantile(share) * (np.arange(len(regressor.aliased)) == 0)
-    regressor = regressor._replace(problem=signed, design_effect=EVIDENCE * regressor.design_effect)
-    zeros = xp.zeros_like(y)
-    return regressor, regressor.request(zeros, 1 - doubt, 1, start=start, dispersion=_DISPERSION)
+    regressor = regressor._replace(problem=signed).wary(FEW_FOR_SPREAD)
+    zeros, dispersion = xp.zeros_like(y), _DISPERSION * constant(signed.mean(weight))
+    return regressor, regressor.request(zeros, 1 - doubt, 1, start=start, dispersion=dispersion)
 
 
 def fit_hurdle(regressor: Regressor, y: FloatArray, ends: Ends) -> Hurdle:

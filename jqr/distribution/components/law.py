@@ -31,9 +31,9 @@ _STEPS = 12  # Of Fisher scoring, each with a step of the two lambdas.
 _LAMBDAS = 1.0, 1e6  # Their range. At the least, the slope of log Q' changes by about 1 at a knot.
 _OUTLYING = 12.0  # The deviance from which a cell is kept as seen. One in 2,000 has more by chance.
 _MOST_RATIO = 5.0  # Of a spacing to its mean, in one step. An exponential exceeds it once in 150.
-# Past the data log Q' rises at least at this rate, as a t law's of 10 degrees of freedom does at
-# z = 3. A sample that happens to end sharply must not make a value just beyond it seem impossible.
-_TAIL_RISE = 0.5
+# Past the data log Q' rises at least as a t law's of 10 degrees of freedom does: at the rate z / 6,
+# up to z = 3. A sample that happens to end sharply must not make a value just beyond it impossible.
+_TAIL_RISE = np.where(abs(_MIDDLES) < 3, _MIDDLES**2 / 12, abs(_MIDDLES) / 2 - 0.75)
 _MOST_LOG_SLOPE = 25.0  # It keeps an extrapolated tail finite in float32.
 
 
@@ -144,9 +144,8 @@ def fit_law(errors: FloatArray, weight: FloatArray, rows: FloatArray) -> Law:
     fitted = matmul(_BASIS.astype(dtype), _scoring_step(cells, spline).coefficients)
     middles = _MIDDLES.astype(dtype)
     inside = xp.clip(middles, edges[0], edges[-1])
-    fitted = xp.maximum(
-        fitted, xp.interp(inside, middles, fitted) + _TAIL_RISE * abs(middles - inside)
-    )
+    rise = _TAIL_RISE.astype(dtype)
+    fitted = xp.maximum(fitted, xp.interp(inside, middles, fitted - rise) + rise)
     fitted = xp.clip(fitted, np.log(eps).item() / 2, _MOST_LOG_SLOPE)
     kept = (1 - constant(cells.trust(fitted))) * widths
     rises = unit * (xp.exp(fitted) * (_STEP.item() - kept) + cells.slope * kept)

@@ -1,16 +1,18 @@
 """Choosing the transformation, by the likelihood of a quick location and scale fit under each.
 
 The errors' density is left free, so their part of the likelihood is minus their entropy. A
-transformation then wins by making effects add and the errors alike, and not by making them normal.
+transformation then wins by making effects add and the errors alike. Making them normal counts as a
+few rows do, which decides where the rows are few or the covariates have no effect.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw, expit
 from jqr.additive.pooled.regression import Regressor
-from jqr.additive.pooled.roles import Roles
+from jqr.additive.pooled.roles import FEW_FOR_LOCATION, FEW_FOR_SPREAD, Roles
 from jqr.additive.pooled.scores import robust_scale, scale_step
 from jqr.additive.task import Task
 from jqr.core.control import update_if, while_loop
@@ -18,24 +20,35 @@ from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
 from jqr.distribution.components.transformation import SortedResponse
 
-# The logits of `SortedResponse.transformation`, in the order in which they are tried: none, four
-# logarithms, an upper origin for the best of those, and two logits. One that follows another, by
-# its number, is tried only if that is the best so far.
+# The logits of `SortedResponse.transformation`, in the order in which they are tried: none, the
+# plain logarithm and logit, four shifted logarithms, some refinements of the best of those, an
+# upper origin for the best so far, and two shifted logits.
+_REFINEMENTS = 5
 _CANDIDATES = np.array(
     [
         (np.inf, np.inf),
-        *((logit, np.inf) for logit in (-1, -3.5, -6, 1.5)),
+        (-np.inf, np.inf),
+        (-np.inf, -np.inf),
+        *((logit, np.inf) for logit in (-1, -3.5, -6, 1.5, *[np.nan] * _REFINEMENTS)),
         (np.nan, -2),
         (-1.5, -1.5),
         (-4, -4),
     ]
 )
-_FOLLOWS = np.array([-1, -1, 1, 2, 1, -1, -1, 6], np.int32)
-# The logarithms in order of their logits, between which a parabola interpolates.
-_LOGARITHMS, _SPACING = np.array([3, 2, 1, 4]), 2.5
+# One that follows another, by its number, is tried only if that is the best so far.
+_FOLLOWS = np.array(
+    [-1, -1, -1, -1, 3, 4, 3, *[-1] * _REFINEMENTS, -1, -1, 8 + _REFINEMENTS], np.int32
+)
+_IS_SHIFTED = (_CANDIDATES[:, 1] == np.inf) & ~np.isinf(_CANDIDATES[:, 0])
+_LEAST_GAIN = 2.0  # In log likelihood: what a refinement must promise to be tried.
+_NATURAL_COST = 1.0  # Of an origin that is not estimated.
 _MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WIDTH = 0.5  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
 _MOST_START = 3.0  # In log lambda. A stiffer start could miss detail.
+_NORMAL_ROWS, _WILD = (
+    20,
+    10,
+)  # The rows that the normal law counts for, and a bound on their errors.
 _CELL = 4  # Entries of the errors' table in a cell of the entropy, which is half a logit.
 
 
@@ -46,11 +59,15 @@ class _Search(NamedTuple):
     log_ratios: FloatArray  # Where the lambdas of the next location and scale start.
 
 
-def _entropy(errors: FloatArray, weight: FloatArray) -> FloatArray:
-    """From the spacings of quantiles (Vasicek 1976)."""
+def _entropy(errors: FloatArray, weight: FloatArray, rows: FloatArray) -> FloatArray:
+    """From the spacings of quantiles (Vasicek 1976), shrunk toward that of a normal law."""
     xp, mass = namespace(errors), np.diff(expit(LOGITS[::_CELL])).astype(errors.dtype)
-    spacings = xp.diff(ErrorLaw.of(errors, weight).quantiles[::_CELL])
-    return (mass * xp.log(spacings / mass + np.finfo(errors.dtype).eps)).sum()
+    eps, quantiles = np.finfo(errors.dtype).eps, ErrorLaw.of(errors, weight).quantiles[::_CELL]
+    free = (mass * xp.log(xp.diff(quantiles) / mass + eps)).sum()
+    middles = xp.clip((quantiles[1:] + quantiles[:-1]) / 2, -_WILD, _WILD)
+    variance = (mass * (middles - (mass * middles).sum()) ** 2).sum()
+    normal = xp.log(2 * np.pi * np.e * variance + eps) / 2
+    return free + xp.maximum(normal - free, 0) * _NORMAL_ROWS / (_NORMAL_ROWS + rows)
 
 
 def _log_likelihood(
@@ -74,39 +91,59 @@ def _log_likelihood(
     step = scale_step(residual / size, weight, first=True)
     scale = of_scale.fit(of_scale.mean_request(step, log_ratios[1]), QUANTILE)
     log_scale = problem.within_used(scale.fitted) + xp.log(size)
-    each = problem.mean(xp.log(slope) - log_scale) - _entropy(residual / xp.exp(log_scale), weight)
     rows = weight.sum() ** 2 / (weight**2).sum()
+    each = problem.mean(xp.log(slope) - log_scale) - _entropy(
+        residual / xp.exp(log_scale), weight, rows
+    )
     return rows * each - scale.edf.sum(), xp.stack([location.log_ratio, scale.log_ratio])
 
 
-def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> FloatArray:
+def _vertex(now: _Search) -> tuple[FloatArray, FloatArray]:
+    """The logit and score at the top of a parabola through the best shifted logarithm.
+
+    Its other points are the nearest on each side. If one is lacking, this is that logarithm itself.
+    """
+    xp, logits = namespace(now), now.candidates[:, 0]
+    scores = xp.where(_IS_SHIFTED, now.scores, -np.inf)
+    best = scores.argmax()
+    offsets = xp.where(scores > -np.inf, logits - logits[best], 0)
+    distances = xp.stack([xp.where(side * offsets > 0, abs(offsets), np.inf) for side in (-1, 1)])
+    sides = distances.argmin(1)
+    slopes = (scores[sides] - scores[best]) / offsets[sides]
+    curvature = (slopes[1] - slopes[0]) / (offsets[sides[1]] - offsets[sides[0]])
+    shift = (offsets[sides[0]] - slopes[0] / curvature) / 2
+    exists = (distances.min(1) < np.inf).all() & (curvature < 0)
+    shift, gain = (xp.where(exists, own, 0) for own in (shift, -curvature * shift**2))
+    return logits[best] + shift, scores[best] + gain
+
+
+def choose_logits(
+    latent: Task, response: SortedResponse, design_effect: FloatArray, roles: Roles
+) -> FloatArray:
     """The best transformation's pair of logits.
 
     Args:
-        latent: Its response is the latent one.
+        latent, response: Of the latent response.
         design_effect: That of the intercept and of each term.
         roles: The terms of each predictor.
     """
     (xp, dtype), structure, problem = latent.precision, latent.structure, latent.problem
-    response, candidates = (
-        SortedResponse.of(problem.y, problem.weight),
-        xp.asarray(_CANDIDATES, dtype),
-    )
+    candidates, is_shifted = xp.asarray(_CANDIDATES, dtype), xp.asarray(_IS_SHIFTED)
+    regressor = partial(Regressor.of, structure, problem, design_effect)
     regressors = [
-        Regressor.of(structure, problem, design_effect, Roles.held(terms, structure), ridge=ridge)
-        for terms, ridge in ((roles.location, False), (roles.scale, True))
+        regressor(Roles.held(roles.location, structure), ridge=False).wary(FEW_FOR_LOCATION),
+        regressor(Roles.held(roles.scale, structure), ridge=True).wary(FEW_FOR_SPREAD),
     ]
-
     # An origin is charged as by Schwarz's criterion. An upper one, which is rarer, counts twice.
     costs = xp.log((problem.weight > 0).sum(dtype=dtype)) * np.array([0.5, 1], dtype)
 
-    def score(now: _Search) -> _Search:
-        own, is_own = now.candidates[now.tried], xp.arange(len(candidates)) == now.tried
-        logits = xp.where(xp.isnan(own), now.candidates[now.scores.argmax()], own)
+    def score(logits: FloatArray, now: _Search) -> _Search:
+        is_own = xp.arange(len(candidates)) == now.tried
         transformation = response.transformation(logits)
         t, slope = transformation.apply(problem.y), transformation.derivative(problem.y)
         found, log_ratios = _log_likelihood(regressors, t, slope, now.log_ratios)
-        found = found / design_effect[0] - xp.where(xp.isfinite(logits), costs, 0).sum()
+        cost = xp.where(logits == -np.inf, _NATURAL_COST, costs * (logits < np.inf)).sum()
+        found = found / design_effect[0] - cost
         return now._replace(
             candidates=xp.where(is_own[:, None], logits[None], now.candidates),
             scores=xp.where(is_own & xp.isfinite(found), found, now.scores),
@@ -114,8 +151,18 @@ def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> Floa
         )
 
     def advance(now: _Search) -> _Search:
-        follows = xp.asarray(_FOLLOWS)[now.tried]
-        now = update_if(xp, (follows < 0) | (follows == now.scores.argmax()), score, now)
+        own, follows = now.candidates[now.tried], xp.asarray(_FOLLOWS)[now.tried]
+        (vertex, promised), best = _vertex(now), now.scores.argmax()
+        refines = xp.isnan(own[0]) & is_shifted[now.tried]
+        logits = xp.where(xp.isnan(own), xp.where(refines, vertex, now.candidates[best, 0]), own)
+        # A shifted logarithm need not yet have beaten the plain one.
+        leader = xp.where(
+            is_shifted[now.tried] & (now.candidates[:, 0] == -np.inf), -np.inf, now.scores
+        )
+        wanted = (follows < 0) | (follows == leader.argmax())
+        wanted &= ~refines | (promised > now.scores[best] + _LEAST_GAIN)
+        wanted &= ((own > -np.inf) | xp.isnan(own) | xp.isfinite(response.natural)).all()
+        now = update_if(xp, wanted, partial(score, logits), now)
         return now._replace(tried=now.tried + 1)
 
     start = _Search(
@@ -124,8 +171,8 @@ def choose_logits(latent: Task, design_effect: FloatArray, roles: Roles) -> Floa
         xp.full(len(candidates), -np.inf, dtype),
         xp.zeros((2, len(regressors[0].design_effect)), dtype),
     )
-    _, tried, scores, _ = while_loop(xp, lambda now: now.tried < len(candidates), advance, start)
-    before, middle, after = (scores[_LOGARITHMS[at : at + 2]] for at in range(3))
-    shifts = _SPACING / 2 * (after - before) / (2 * middle - before - after)
-    is_best = (_LOGARITHMS[1:3] == scores.argmax()) & xp.isfinite(shifts)
-    return tried[scores.argmax()] + xp.where(is_best, shifts, 0).sum()
+    end = while_loop(xp, lambda now: now.tried < len(candidates), advance, start)
+    best = end.scores.argmax()
+    return xp.where(
+        is_shifted[best] & np.array([True, False]), _vertex(end)[0], end.candidates[best]
+    )

@@ -12,6 +12,7 @@ import numpy as np
 
 from jqr.additive.pooled.model import Predictor
 from jqr.additive.pooled.regression import Regressor, Request
+from jqr.additive.pooled.roles import FEW_FOR_SPREAD
 from jqr.additive.pooled.scores import robust_scale
 from jqr.additive.prediction import linear_predictors
 from jqr.core.arrays import constant
@@ -29,8 +30,9 @@ SIDES = np.array([0, 1, -1, 1, -1])
 _STRETCH_LEVEL, _STRETCH_WIDTH = 0.8, 0.6
 _SHIFT_WIDTH = 0.4  # In scales.
 _NEAREST = 1e-3  # A smaller distance, in scales, counts as this.
+_LEAST_ROWS = 8  # With fewer beyond its pivot, a step is fitted to zeros and changes nothing.
 # The factor on the dispersion when lambdas are chosen. A term then enters at z^2 > 2, as under AIC.
-EVIDENCE = 2.0
+_EVIDENCE = 2.0
 
 
 def moved(
@@ -86,17 +88,17 @@ def step_regression(
     xp, problem = namespace(errors), regressor.problem
     distance, is_shift = side * (errors - pivot), side == 0
     weight = xp.where(is_shift | (distance > 0), problem.weight, 0)
-    # If no row is beyond the pivot, all of them give a constant.
-    weight = xp.where(weight.any(), weight, problem.weight)
     response = xp.where(is_shift, errors - pivot, xp.log(xp.maximum(distance, _NEAREST)))
+    is_fitted = (weight > 0).sum() >= _LEAST_ROWS
+    weight, response = xp.where(is_fitted, weight, problem.weight), is_fitted * response
     level = xp.where(is_shift, 0.5, _STRETCH_LEVEL).astype(errors.dtype)
     width = _SHIFT_WIDTH * robust_scale(errors - pivot, weight) + _NEAREST
     start = QUANTILE.best_constant(response, level, weight) * (
         np.arange(len(regressor.aliased)) == 0
     )
     regressor = regressor._replace(
-        problem=problem._replace(weight=weight), design_effect=EVIDENCE * regressor.design_effect
-    )
+        problem=problem._replace(weight=weight), design_effect=_EVIDENCE * regressor.design_effect
+    ).wary(FEW_FOR_SPREAD)
     width, start = constant((xp.where(is_shift, width, _STRETCH_WIDTH), start))
     return regressor, regressor.request(response, level, width, start=start, log_ratio=2)
 

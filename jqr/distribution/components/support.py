@@ -16,14 +16,15 @@ from jqr.distribution.components.heaps import Heaps
 from jqr.distribution.components.hurdle import Ends
 
 # A lattice counts if at most this share of the rows are distinct, and the quartiles are at most
-# this many steps apart. A finer rounding changes no quantile by a hundredth of the spread.
+# this many steps apart. A finer rounding changes no quantile by a hundredth of the spread. Counts
+# are coarse where they are small, so it is enough that the lowest quarter spans a fourth as many.
 _MOST_DISTINCT, _MOST_STEPS = 0.9, 200
 _OFF_LATTICE = 1e-3  # In steps. It covers the rounding of decimals in float32.
 _NEAR_BOUND = 0.9  # The share of 1 or 100 that proportions or percentages must reach.
 
 
 class Bound(NamedTuple):
-    """A lower limit. From `knee` down, the response approaches it exponentially.
+    """A lower limit. From `knee` down, the response approaches it along a hyperbola.
 
     If the two are equal it is reached, and is an atom. Both are -inf if there is no limit.
     """
@@ -43,7 +44,7 @@ class Bound(NamedTuple):
 
     def apply(self, latent: FloatArray) -> FloatArray:
         xp, (is_soft, value, room) = namespace(self, latent), self._room()
-        near = value + room * xp.exp(xp.minimum((latent - value) / room - 1, 0))
+        near = value + room / xp.maximum(2 - (latent - value) / room, 1)
         return xp.where(is_soft & (latent < self.knee), near, xp.maximum(latent, self.value))
 
     def undo(self, y: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -51,7 +52,7 @@ class Bound(NamedTuple):
         xp, (is_soft, value, room) = namespace(self, y), self._room()
         is_near = is_soft & (y < self.knee) & (y > self.value)
         share = xp.where(is_near, (y - value) / room, 1)
-        return xp.where(is_near, value + room * (1 + xp.log(share)), y), 1 / share
+        return xp.where(is_near, value + room * (2 - 1 / share), y), share**-2
 
 
 class LatentInterval(NamedTuple):
@@ -113,13 +114,9 @@ class Support(NamedTuple):
 
         `most` is its greatest value, and `marks` are 0, 1 and 100.
         """
-        xp, wholes = namespace(self, most), marks[1:]
-        fits = (most <= wholes) & (most - marks[0] > _NEAR_BOUND * (wholes - marks[0]))
-        fits &= (
-            (self.floor.value >= marks[0]) & (self.step == 0) & (is_bounded | (wholes < marks[2]))
-        )
-        whole = xp.where(fits, wholes, np.inf).min()
-        is_lower = whole < -self.ceiling.value
+        whole = _whole(most, marks)
+        is_lower = (whole < -self.ceiling.value) & (is_bounded | (whole < marks[2]))
+        is_lower &= (self.floor.value >= marks[0]) & (self.step == 0)
         return self._replace(
             ceiling=choose(is_lower, Bound.of(-whole, -most, self.step), self.ceiling)
         )
@@ -169,6 +166,21 @@ class Support(NamedTuple):
         return LatentInterval(lower, upper, below * above)
 
 
+def _whole(most: FloatArray, marks: FloatArray) -> FloatArray:
+    """1 or 100, if the greatest value is near enough below it to be a share; or else infinity."""
+    wholes = marks[1:]
+    fits = (most <= wholes) & (most - marks[0] > _NEAR_BOUND * (wholes - marks[0]))
+    return namespace(most, marks).where(fits, wholes, np.inf).min()
+
+
+def natural_origins(y: FloatArray, weight: FloatArray, marks: FloatArray) -> FloatArray:
+    """0 for a positive response, and 1 or 100 for a share. One that is absent is infinite."""
+    xp, used = namespace(y, weight, marks), weight > 0
+    least, most = xp.where(used, y, np.inf).min(), xp.where(used, y, -np.inf).max()
+    origins = xp.stack([marks[0], xp.where(most < marks[1], marks[1], _whole(most, marks))])
+    return xp.where(least > marks[0], origins, np.array([-np.inf, np.inf], y.dtype))
+
+
 def _lattice_step(y: FloatArray, weight: FloatArray, inner: FloatArray) -> FloatArray:
     """The spacing of a coarse lattice that holds every y, or else 0.
 
@@ -183,7 +195,6 @@ def _lattice_step(y: FloatArray, weight: FloatArray, inner: FloatArray) -> Float
     cells = (ordered - ordered[0]) / xp.where(step > 0, step, 1)
     first, third = (QUANTILE.best_constant(y, level, inner) for level in (0.25, 0.75))
     holds = (abs(cells - xp.round(cells)) < _OFF_LATTICE).all()
-    holds &= (is_gap.sum() < _MOST_DISTINCT * used.sum() - 1) & (
-        third - first <= _MOST_STEPS * step
-    )
+    holds &= is_gap.sum() < _MOST_DISTINCT * used.sum() - 1
+    holds &= xp.minimum(third - first, 4 * (first - ordered[0])) <= _MOST_STEPS * step
     return xp.where(holds, step, 0)

@@ -1,8 +1,8 @@
 """A monotone transformation of the response: none, a shifted logarithm, or a shifted logit.
 
-These are Johnson's (1949) S_L and S_B systems. Their origins are measured from the data's own ends,
-so the choice depends on no unit and on no zero. Well beyond the data the transformation continues
-as a line, so that it cannot turn a tail of the errors into an infinite mean.
+These are Johnson's (1949) S_L and S_B systems. An origin is measured from an end of the data, or is
+a natural one: 0, or the 1 or 100 of a share. Well beyond the data the transformation continues as a
+line, so that it cannot turn a tail of the errors into an infinite mean.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from jqr.core.dispatch import FloatArray, namespace
 
 _END = 0.002  # The share of the rows beyond each end, which may be wild.
 _CURVED = 0.9  # It is curved for this share of the way from an end of the data to an origin.
-_RANGES = 2  # Or, toward no origin, for this many ranges of the data.
+_LEAST_INSIDE = 5  # Rows. A nearer origin would win by the likelihood of the one row next to it.
+_RANGES = 2  # Toward no origin, T is curved for this many ranges of the data.
 
 
 class Transformation(NamedTuple):
@@ -59,15 +60,16 @@ class Transformation(NamedTuple):
 
 
 class SortedResponse(NamedTuple):
-    """The response in order, with the share of the weight up to each row."""
+    """The response in order, the share of the weight up to each row, and the natural origins."""
 
     values: FloatArray
     share: FloatArray
+    natural: FloatArray
 
     @staticmethod
-    def of(y: FloatArray, weight: FloatArray) -> "SortedResponse":
+    def of(y: FloatArray, weight: FloatArray, natural: FloatArray) -> "SortedResponse":
         order = namespace(y, weight).argsort(y)
-        return SortedResponse(y[order], weight[order].cumsum() / weight.sum())
+        return SortedResponse(y[order], weight[order].cumsum() / weight.sum(), natural)
 
     def _quantile(self, level: FloatArray | float) -> FloatArray:
         xp = namespace(self, level)
@@ -82,9 +84,11 @@ class SortedResponse(NamedTuple):
         """The one whose two origins are set by a pair of `logits`, or are absent at inf.
 
         An origin lies as far outside its end of the data as the quantile at expit(logit) of the
-        other rows, counted from that end, lies inside.
+        other rows, counted from that end, lies inside. At -inf it is the natural one.
         """
-        xp, levels = namespace(self, logits), expit(logits)
+        xp = namespace(self, logits)
+        rows = (xp.diff(self.share) > 0).sum(dtype=logits.dtype) + 1
+        levels = xp.maximum(expit(logits), xp.minimum(_LEAST_INSIDE / rows, 0.5))
         first, centre, last = (self._quantile(level) for level in (_END, 0.5, 1 - _END))
         start, stop = self._share(self.values <= first), self._share(self.values < last)
         inside = (
@@ -92,6 +96,8 @@ class SortedResponse(NamedTuple):
             self._quantile(stop * (1 - levels[1])),
         )
         gaps = xp.stack([inside[0] - first, last - inside[1]])
+        natural = xp.stack([first - self.natural[0], self.natural[1] - last])
+        gaps = xp.where(logits == -np.inf, xp.where(natural < np.inf, natural, 0), gaps)
         ends, exists = xp.stack([centre - first, last - centre]), (logits < np.inf) & (gaps > 0)
         below, above = xp.where(exists, 1 / xp.where(exists, ends + gaps, 1), 0)
         low, high = ends + xp.where(exists, _CURVED * gaps, _RANGES * (last - first))
