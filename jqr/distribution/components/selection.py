@@ -23,7 +23,7 @@ from jqr.distribution.components.transformation import SortedResponse
 # The logits of `SortedResponse.transformation`, in the order in which they are tried: none, the
 # plain logarithm and logit, four shifted logarithms, some refinements of the best of those, an
 # upper origin for the best so far, and two shifted logits.
-_REFINEMENTS = 5
+_REFINEMENTS = 8
 _CANDIDATES = np.array(
     [
         (np.inf, np.inf),
@@ -41,6 +41,8 @@ _FOLLOWS = np.array(
 )
 _IS_SHIFTED = (_CANDIDATES[:, 1] == np.inf) & ~np.isinf(_CANDIDATES[:, 0])
 _LEAST_GAIN = 2.0  # In log likelihood: what a refinement must promise to be tried.
+# A score that falls by this much for each row is no parabola, so its top is sought by sections.
+_STEEP, _GOLDEN = 0.1, 0.382
 _NATURAL_COST = 1.0  # Of an origin that is not estimated.
 _MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WIDTH = 0.5  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
@@ -98,23 +100,37 @@ def _log_likelihood(
     return rows * each - scale.edf.sum(), xp.stack([location.log_ratio, scale.log_ratio])
 
 
-def _vertex(now: _Search) -> tuple[FloatArray, FloatArray]:
-    """The logit and score at the top of a parabola through the best shifted logarithm.
+class _Peak(NamedTuple):
+    """The top of a parabola through the best shifted logarithm and its nearest on each side.
 
-    Its other points are the nearest on each side. If one is lacking, this is that logarithm itself.
+    If a side has none, the top is that logarithm itself.
+
+    Attributes:
+        logit, score: Those of the top.
+        section, drop: The golden section of the wider side, and how far the score falls across it.
     """
-    xp, logits = namespace(now), now.candidates[:, 0]
-    scores = xp.where(_IS_SHIFTED, now.scores, -np.inf)
-    best = scores.argmax()
-    offsets = xp.where(scores > -np.inf, logits - logits[best], 0)
-    distances = xp.stack([xp.where(side * offsets > 0, abs(offsets), np.inf) for side in (-1, 1)])
-    sides = distances.argmin(1)
-    slopes = (scores[sides] - scores[best]) / offsets[sides]
-    curvature = (slopes[1] - slopes[0]) / (offsets[sides[1]] - offsets[sides[0]])
-    shift = (offsets[sides[0]] - slopes[0] / curvature) / 2
-    exists = (distances.min(1) < np.inf).all() & (curvature < 0)
-    shift, gain = (xp.where(exists, own, 0) for own in (shift, -curvature * shift**2))
-    return logits[best] + shift, scores[best] + gain
+
+    logit: FloatArray
+    score: FloatArray
+    section: FloatArray
+    drop: FloatArray
+
+    @staticmethod
+    def of(now: _Search) -> "_Peak":
+        xp, logits = namespace(now), now.candidates[:, 0]
+        scores = xp.where(_IS_SHIFTED, now.scores, -np.inf)
+        best = scores.argmax()
+        offsets = xp.where(scores > -np.inf, logits - logits[best], 0)
+        gaps = xp.stack([xp.where(side * offsets > 0, abs(offsets), np.inf) for side in (-1, 1)])
+        sides = gaps.argmin(1)
+        offsets, drops = offsets[sides], scores[best] - scores[sides]
+        slopes, wider = -drops / offsets, abs(offsets).argmax()
+        curvature = (slopes[1] - slopes[0]) / (offsets[1] - offsets[0])
+        shift = (offsets[0] - slopes[0] / curvature) / 2
+        changes = xp.stack([shift, -curvature * shift**2, _GOLDEN * offsets[wider], drops[wider]])
+        changes = xp.where((gaps.min(1) < np.inf).all() & (curvature < 0), changes, 0)
+        shift, gain, section, drop = changes
+        return _Peak(logits[best] + shift, scores[best] + gain, logits[best] + section, drop)
 
 
 def choose_logits(
@@ -135,7 +151,8 @@ def choose_logits(
         regressor(Roles.held(roles.scale, structure), ridge=True).wary(FEW_FOR_SPREAD),
     ]
     # An origin is charged as by Schwarz's criterion. An upper one, which is rarer, counts twice.
-    costs = xp.log((problem.weight > 0).sum(dtype=dtype)) * np.array([0.5, 1], dtype)
+    rows = (problem.weight > 0).sum(dtype=dtype)
+    costs = xp.log(rows) * np.array([0.5, 1], dtype)
 
     def score(logits: FloatArray, now: _Search) -> _Search:
         is_own = xp.arange(len(candidates)) == now.tried
@@ -152,7 +169,9 @@ def choose_logits(
 
     def advance(now: _Search) -> _Search:
         own, follows = now.candidates[now.tried], xp.asarray(_FOLLOWS)[now.tried]
-        (vertex, promised), best = _vertex(now), now.scores.argmax()
+        peak, best = _Peak.of(now), now.scores.argmax()
+        is_steep = peak.drop > _STEEP * rows + 2 * _LEAST_GAIN
+        vertex = xp.where(is_steep, peak.section, peak.logit)
         refines = xp.isnan(own[0]) & is_shifted[now.tried]
         logits = xp.where(xp.isnan(own), xp.where(refines, vertex, now.candidates[best, 0]), own)
         # A shifted logarithm need not yet have beaten the plain one.
@@ -160,7 +179,7 @@ def choose_logits(
             is_shifted[now.tried] & (now.candidates[:, 0] == -np.inf), -np.inf, now.scores
         )
         wanted = (follows < 0) | (follows == leader.argmax())
-        wanted &= ~refines | (promised > now.scores[best] + _LEAST_GAIN)
+        wanted &= ~refines | is_steep | (peak.score > now.scores[best] + _LEAST_GAIN)
         wanted &= ((own > -np.inf) | xp.isnan(own) | xp.isfinite(response.natural)).all()
         now = update_if(xp, wanted, partial(score, logits), now)
         return now._replace(tried=now.tried + 1)
@@ -174,5 +193,5 @@ def choose_logits(
     end = while_loop(xp, lambda now: now.tried < len(candidates), advance, start)
     best = end.scores.argmax()
     return xp.where(
-        is_shifted[best] & np.array([True, False]), _vertex(end)[0], end.candidates[best]
+        is_shifted[best] & np.array([True, False]), _Peak.of(end).logit, end.candidates[best]
     )
