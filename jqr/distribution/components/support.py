@@ -110,12 +110,12 @@ class Support(NamedTuple):
         return self.atoms.exist | (self.step > 0)
 
     def as_shares(self, most: FloatArray, marks: FloatArray, is_bounded: BoolArray) -> "Support":
-        """With an upper bound if y is a proportion, or if it `is_bounded` and is a percentage.
+        """With an upper bound if y is a proportion, or a percentage that `is_bounded` or reaches 100.
 
         `most` is its greatest value, and `marks` are 0, 1 and 100.
         """
         whole = _whole(most, marks)
-        is_lower = (whole < -self.ceiling.value) & (is_bounded | (whole < marks[2]))
+        is_lower = (whole < -self.ceiling.value) & (is_bounded | (whole < marks[2]) | (most == whole))
         is_lower &= (self.floor.value >= marks[0]) & (self.step == 0)
         return self._replace(
             ceiling=choose(is_lower, Bound.of(-whole, -most, self.step), self.ceiling)
