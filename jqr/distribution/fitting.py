@@ -94,7 +94,11 @@ def _choose(latent: Task, natural: FloatArray, roles: Roles) -> _Choices:
 
     def following(found: _Choices) -> _Setting:
         pairs = zip(chain(*found.margins), chain(*plain), strict=True)
-        moved = [new.differs_from(old) for new, old in pairs if new.adaptation is not None]
+        moved = [
+            new.adapted(own._replace(log_weights=0 * own.log_weights)).differs_from(old)
+            for new, old in pairs
+            if (own := new.adaptation) is not None
+        ]
         effect = found.pooled.design_effect
         return _Setting(
             found.logits, found.margins, effect, xp.stack([effect[0] > 1, *moved]).any()

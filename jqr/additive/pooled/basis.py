@@ -23,7 +23,7 @@ _SIMPLE_EDF = 4.5
 _SATURATED = 0.4
 # The log prior odds against each departure from the default: a warp, a doubling, serial errors.
 # The last is strong evidence on Kass and Raftery's scale, since it also widens every interval.
-_AGAINST_WARP, _AGAINST_DOUBLING, _AGAINST_SERIAL = 1.5, 0.5, 5.0
+_AGAINST_WARP, _AGAINST_DOUBLING, _AGAINST_SERIAL = 1.5, 1.0, 5.0
 _BINS_FOR_FUNCTION = 2  # A basis grows only while it has this many bins for each function.
 MOST_FUNCTIONS = 384  # In one term. Choosing among so many takes about a second.
 # With fewer bins, such as doses or hours of the day, their departures from a smooth curve cannot be

@@ -115,7 +115,9 @@ class Support(NamedTuple):
         `most` is its greatest value, and `marks` are 0, 1 and 100.
         """
         whole = _whole(most, marks)
-        is_lower = (whole < -self.ceiling.value) & (is_bounded | (whole < marks[2]) | (most == whole))
+        is_lower = (whole < -self.ceiling.value) & (
+            is_bounded | (whole < marks[2]) | (most == whole)
+        )
         is_lower &= (self.floor.value >= marks[0]) & (self.step == 0)
         return self._replace(
             ceiling=choose(is_lower, Bound.of(-whole, -most, self.step), self.ceiling)
