@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from models import RING, table
+from scipy import stats
 from scipy.interpolate import BSpline
 
 import jqr
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "saved" / "1"  # These files and answers are never written again.
 FORMAT_2 = FORMAT_1.with_name("2")  # Nor are these.
 AUTOMATIC = json.loads((FORMAT_2 / "predictions.json").read_text())
+DISTRIBUTIONS = json.loads((FORMAT_2 / "distributions.json").read_text())
 DATA = table(60) | {"g": np.array(["a", "b"] * 30)}
 DATA["day"] = DAYS = np.datetime64("2020-01-01") + (900 * DATA["x"]).astype("m8[D]")
 DATA["code"] = np.array([f"{c % 4 + 1:02}" for c in DATA["cluster"]], object)
@@ -211,7 +213,11 @@ def documented_warp(warp, x, low, high):
 def documented_atoms(atoms, curves):
     values, lower, upper = atoms["values"], atoms["lower"], atoms["upper"]
     lower = np.where(atoms["has_least"] & (values == values[0]), -np.inf, lower)
-    upper = np.where(atoms["has_greatest"] & (values == values[values < np.inf][-1]), np.inf, upper)
+    upper = np.where(
+        atoms["has_greatest"] & (values == values.max(where=values < np.inf, initial=-np.inf)),
+        np.inf,
+        upper,
+    )
     inside = (lower <= curves[..., None]) & (curves[..., None] <= upper)
     return np.where(inside.any(-1), values[inside.argmax(-1)], curves)
 
@@ -265,6 +271,70 @@ def test_the_manual_is_enough_to_predict(name, tmp_path):
     np.testing.assert_allclose(curves.reshape(*fit["shape"], 60), original.fitted, atol=1e-9)
 
 
+def documented_quantiles(fit, tau, x):
+    """Those of a distribution with one linear term, as docs/model-file.md defines them."""
+    (term,), support, curve = fit["terms"], fit["support"], fit["transformation"]
+    (covariate,), scales = term["covariates"], fit["pooled"]["scales"]
+    design = ((x - covariate["shift"]) / covariate["unit"])[:, None] - term["mean"]
+    design = design if term["basis"] is None else design @ term["basis"]
+
+    def predictor(saved):
+        return saved["coordinates"][0] + saved["coordinates"][1] @ design.T
+
+    def law(z):
+        return np.interp(z, np.linspace(-6, 6, 193), fit["law"])
+
+    (p, q), (point, step) = curve["rates"], support["lattice"]
+
+    def slope(d):
+        return 1 / ((1 + p * d) * (1 - q * d))
+
+    def undone(t):
+        if p + q == 0:
+            return t
+        inner = np.clip(
+            t, *(np.log1p(p * curve["curved"]) - np.log1p(-q * curve["curved"])) / (p + q)
+        )
+        d = np.expm1((p + q) * inner) / (p + q * np.exp((p + q) * inner))
+        return d + (t - inner) / slope(d)
+
+    least = greatest = 0
+    ends = fit["hurdle"]["values"] if fit["hurdle"] else [-np.inf, np.inf]
+    if fit["hurdle"]:
+        least, greatest = stats.norm.cdf(predictor(fit["hurdle"])) * np.isfinite(ends)[:, None]
+    level = (tau - least) / ((1 - least) * (1 - greatest))
+    error, shape = law(stats.norm.ppf(level.clip(0, 1))), fit["shape"]
+    effects = predictor(shape).clip(shape["least"][:, None], shape["greatest"][:, None])
+    for at, side in [(4, -1), (3, 1), (2, -1), (1, 1)]:
+        beyond = side * np.maximum(side * (error - shape["pivots"][at]), 0)
+        error = error + beyond * np.expm1(effects[at])
+    scale = np.exp(predictor(fit["pooled"]["log_scale"])).clip(scales.min(), scales.max())
+    median = predictor(fit["pooled"]["location"]) + scale * law(0)
+    r = 2 * step * slope(undone(median).clip(*curve["curved"])) / (scale * (law(1) - law(-1)))
+    scale = scale * np.sqrt(1 - np.minimum(r**2 / 6, 0.4))
+    y = curve["centre"] + undone(median + scale * (error + effects[0] - law(0)))
+    knots, gained = support["heaps"]
+    y = y - np.interp(y, knots + gained, gained)
+    y = (
+        point + step * np.round((y - point) / step)
+        if step
+        else documented_atoms(support["atoms"], y)
+    )
+    for side, (b, k) in [(-1, support["floor"]), (1, support["ceiling"])]:
+        past = side * y > side * k
+        y[past] = b if b == k else b + (k - b) ** 2 / (2 * k - b - y[past])
+    y = np.where(level <= 0, ends[0], np.where(level >= 1, ends[1], y))
+    return fit["response"]["shift"] + fit["response"]["unit"] * y
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_a_kept_distribution_has_the_quantiles_that_the_manual_defines(name):
+    file, x = FORMAT_2 / f"distribution-{name}.jqr", np.array([0.1, 0.5, 0.9])
+    tau, fit = np.array([0.01, 0.3, 0.6, 0.99]), document_of(file)["model"]["fit"]
+    for found in jqr.load(file).quantile(tau, {"x": x}), documented_quantiles(fit, tau[:, None], x):
+        np.testing.assert_allclose(found, DISTRIBUTIONS[name], atol=1e-9)
+
+
 def test_the_manual_has_every_key_and_kind(tmp_path):
     def words(node):
         if isinstance(node, dict):
@@ -273,9 +343,12 @@ def test_the_manual_has_every_key_and_kind(tmp_path):
             for child in node.values() if isinstance(node, dict) else node:
                 yield from words(child)
 
-    documented = set(re.findall(r'`"?(\w+)"?`', (ROOT / "docs" / "model-file.md").read_text()))
+    documented = set(re.findall(r'`"?(\w[\w ]*)"?`', (ROOT / "docs" / "model-file.md").read_text()))
     for name in PREDICTIONS | AUTOMATIC:
         kept(name).save(tmp_path / "fit")
+        assert set(words(document_of(tmp_path / "fit"))) <= documented
+    for name in DISTRIBUTIONS:
+        jqr.load(FORMAT_2 / f"distribution-{name}.jqr").save(tmp_path / "fit")
         assert set(words(document_of(tmp_path / "fit"))) <= documented
 
 

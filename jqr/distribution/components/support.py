@@ -110,7 +110,7 @@ class Support(NamedTuple):
         return self.atoms.exist | (self.step > 0)
 
     def as_shares(self, most: FloatArray, marks: FloatArray, is_bounded: BoolArray) -> "Support":
-        """With an upper bound if y is a proportion, or a percentage that `is_bounded` or reaches 100.
+        """With a ceiling for a proportion, or a percentage that `is_bounded` or reaches 100.
 
         `most` is its greatest value, and `marks` are 0, 1 and 100.
         """
