@@ -20,10 +20,10 @@ from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
 from jqr.distribution.components.transformation import SortedResponse
 
+_REFINEMENTS = 8
 # The logits of `SortedResponse.transformation`, in the order in which they are tried: none, the
 # plain logarithm and logit, four shifted logarithms, some refinements of the best of those, an
 # upper origin for the best so far, and two shifted logits.
-_REFINEMENTS = 8
 _CANDIDATES = np.array(
     [
         (np.inf, np.inf),
@@ -47,10 +47,8 @@ _NATURAL_COST = 1.0  # Of an origin that is not estimated.
 _MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WIDTH = 0.5  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
 _MOST_START = 3.0  # In log lambda. A stiffer start could miss detail.
-_NORMAL_ROWS, _WILD = (
-    20,
-    10,
-)  # The rows that the normal law counts for, and a bound on their errors.
+_NORMAL_ROWS = 20  # The rows that the normal law counts for.
+_WILD = 10  # In scales. In that law's variance, a larger error counts as this large.
 _CELL = 4  # Entries of the errors' table in a cell of the entropy, which is half a logit.
 
 
