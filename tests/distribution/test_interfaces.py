@@ -151,9 +151,10 @@ def test_gibbs_finds_two_humps_and_covers_them(tmp_path):
 
 @pytest.mark.slow
 def test_jit_vmap_and_grad_with_a_bad_member():
-    data = [sample(kind, rows=200) for kind in ("lognormal", "zeros", "normal")]
+    data = [sample(kind, rows=200) for kind in ("lognormal", "zeros", "lognormal", "normal")]
     x, y = (np.array([own[key] for own in data]) for key in "xy")
-    y[2] = np.nan
+    y[2] -= 5  # Its logarithm then has an origin that moves with y. The first's stays at 0.
+    y[3] = np.nan
 
     def answer(y, x):
         dist = jqr.additive_distribution([terms.pspline(x, k=8)], y)
@@ -162,12 +163,12 @@ def test_jit_vmap_and_grad_with_a_bad_member():
 
     with jax.numpy_rank_promotion("raise"):
         (value, curves), slope = jax.jit(jax.vmap(jax.value_and_grad(answer, has_aux=True)))(y, x)
-    assert curves.dtype == np.float32 and np.isnan(curves[2]).all()
-    for own in range(2):
+    assert curves.dtype == np.float32 and np.isnan(curves[3]).all()
+    for own in range(3):
         np.testing.assert_allclose(curves[own], answer(y[own], x[own])[1], rtol=0.02, atol=0.01)
-        # Shifting y shifts the quantile, and scaling y scales it.
-        assert slope[own].sum() == pytest.approx(1, abs=0.02)
+        # Scaling y scales the quantile.
         assert slope[own] @ y[own] == pytest.approx(float(value[own]), rel=0.1)
+    assert slope[2].sum() == pytest.approx(1, abs=0.02)
 
 
 def test_a_numpy_fit_has_derivatives_in_new_rows_and_levels():
