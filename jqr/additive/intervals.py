@@ -13,7 +13,7 @@ from jqr.additive.marginal import fewest_clusters
 from jqr.additive.pooled.model import PooledModel
 from jqr.additive.prediction import NewRows, Predictions, on_atoms
 from jqr.additive.task import Task
-from jqr.core.arrays import constant, matmul
+from jqr.core.arrays import constant, effective_rows, matmul
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.core.losses import normal_quantile
 from jqr.core.parallel import each
@@ -127,8 +127,7 @@ def unbounded(task: Task, tau: FloatArray, coverage: FloatArray) -> tuple[BoolAr
 
     They then set no limit on that side.
     """
-    weight = task.problem.weight
-    count, miss = weight.sum() ** 2 / (weight**2).sum(), 1 - coverage
+    count, miss = effective_rows(task.problem.weight), 1 - coverage
     return (1 - tau) ** count > miss, tau**count > miss
 
 

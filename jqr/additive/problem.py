@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jqr.additive.assembly import Structure
-from jqr.core.arrays import matmul
+from jqr.core.arrays import effective_rows, matmul
 from jqr.core.dispatch import BoolArray, FloatArray, Precision, namespace
 from jqr.linalg.design import Design, DesignShape
 from jqr.linalg.penalty import Penalty
@@ -105,8 +105,8 @@ class Problem(NamedTuple):
 
     @property
     def effective_rows(self) -> Array:
-        """Kish's effective sample size, (sum weight)^2 / sum weight^2."""
-        return jnp.sum(self.weight) ** 2 / jnp.sum(self.weight**2)
+        """Kish's effective sample size."""
+        return effective_rows(jnp.asarray(self.weight))
 
 
 def check_aliasing(structure: Structure, problem: Problem, aliased: BoolArray) -> None:

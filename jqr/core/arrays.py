@@ -63,6 +63,11 @@ def weighted_mean(weight: jax.Array, values: jax.Array) -> jax.Array:
     return total / mass
 
 
+def effective_rows[A: FloatArray](weight: A) -> A:
+    """Kish's effective sample size, (sum weight)^2 / sum weight^2."""
+    return namespace(weight).asarray(weight.sum() ** 2 / (weight**2).sum())
+
+
 def scatter_sum(values: FloatArray, index: IntArray, size: int) -> FloatArray:
     """The sum of the `values` at each `index`, which has their shape."""
     if namespace(values, index) is np:

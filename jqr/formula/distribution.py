@@ -322,7 +322,7 @@ class Distribution(FittedFormula):
     def from_document(cls, document: Document) -> Self:
         """The inverse of `to_document`."""
         kinds = {"distribution": DistributionFit.from_document}
-        fit = documents.look_up(kinds, document["fit"]["kind"], "kind of fit")(document["fit"])
+        fit = documents.read_kind(kinds, document["fit"], "kind of fit")
         scale, shape = (
             None if document[key] is None else str(document[key]) for key in ("scale", "shape")
         )

@@ -283,7 +283,7 @@ class Model(FittedFormula):
     def from_document(cls, document: Document) -> Self:
         """The inverse of `to_document`."""
         kinds = {"additive": AdditiveFit.from_document}
-        fit = documents.look_up(kinds, document["fit"]["kind"], "kind of fit")(document["fit"])
+        fit = documents.read_kind(kinds, document["fit"], "kind of fit")
         encoding = ColumnEncoding.from_document(document)
         offsets = None
         if document.get("offsets") is not None:

@@ -5,7 +5,7 @@ docs/model-file.md lists the keys. To add an optional key, write it in the owner
 read it with `document.get`, and add it to that page; the format's version stays as it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,13 @@ def look_up[T](table: Mapping[str, T], kind: str, what: str) -> T:
     if kind not in table:
         raise UnknownKindError(f"the {what} {kind!r:.60}")
     return table[kind]
+
+
+def read_kind[T](
+    readers: Mapping[str, Callable[[Document], T]], document: Document, what: str
+) -> T:
+    """A document, read by the function for its kind."""
+    return look_up(readers, document["kind"], what)(document)
 
 
 def kind_of(table: Mapping[str, type], value: object, what: str) -> str:

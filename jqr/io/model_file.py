@@ -11,7 +11,7 @@ import jax
 
 from jqr.io import container, format1
 from jqr.io.container import Container, TooLargeError
-from jqr.io.documents import Document, UnknownKindError, look_up
+from jqr.io.documents import Document, UnknownKindError, read_kind
 
 # It rises only when an older reader would misread a file. Each rise needs a migration in `read`.
 VERSION = 2
@@ -41,7 +41,7 @@ def read[M](path: str | os.PathLike[str], kinds: Mapping[str, Callable[[Document
                 else:
                     model = opened.with_arrays("model")
                 with jax.ensure_compile_time_eval():
-                    return look_up(kinds, model["kind"], "kind of model")(model)
+                    return read_kind(kinds, model, "kind of model")
         except TooLargeError as error:
             raise ValueError(f"{path} is too large to open: {error}.") from None
         except UnknownKindError as error:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from jqr.core.arrays import effective_rows
 from jqr.core.losses import normal_cdf, normal_density, normal_quantile
 from jqr.plots import style
 
@@ -63,7 +64,7 @@ def plot_centiles(chart: CentileChart, ax: Axes | None) -> Axes:
 
 def _worm(ax: Axes, z: np.ndarray, weight: np.ndarray) -> None:
     """A normal quantile plot less its diagonal, with pointwise 95% limits."""
-    order, rows = np.argsort(z), weight.sum() ** 2 / (weight**2).sum()
+    order, rows = np.argsort(z), effective_rows(weight)
     level = (weight[order].cumsum() - weight[order] / 2) / weight.sum()
     expected = normal_quantile(level)
     # Evenly in the score, so that thinning keeps every row of the tails.

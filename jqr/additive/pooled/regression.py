@@ -11,7 +11,7 @@ from jqr.additive.newton import solver
 from jqr.additive.newton.marginal_likelihood import Control, FitSettings
 from jqr.additive.newton.solver import NewtonFit
 from jqr.additive.problem import Problem
-from jqr.core.arrays import constant, matmul, pick
+from jqr.core.arrays import constant, effective_rows, matmul, pick
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
 from jqr.core.losses import Loss
 from jqr.core.parallel import each
@@ -89,8 +89,7 @@ class Regressor(NamedTuple):
 
         The marginal likelihood takes its dispersion for known, and so overfits them, as AIC does.
         """
-        weight = constant(self.problem.weight)
-        factor = 1 + (rows * (weight**2).sum() / weight.sum() ** 2) ** 2
+        factor = 1 + (rows / effective_rows(constant(self.problem.weight))) ** 2
         return self._replace(design_effect=factor * self.design_effect)
 
     def request(

@@ -12,6 +12,7 @@ _SIZE_LEVEL, _NORMAL_SIZE = 0.75, 1.15
 # The scale's score is log(e^2 + a). A small a is nearly log |e|, which finds a steep scale in one
 # step. The larger one is 90% efficient for normal errors, and better for heavy tails.
 _FIRST_OFFSET, _LATER_OFFSET = 0.1, 2.0
+_MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WILD = 20  # In scales. A larger error counts as this large.
 # The levels and widths, in scales, from which the location's loss is chosen. The first of each
 # give a smoothed median that is 99% efficient for normal errors.
@@ -25,6 +26,11 @@ def robust_scale(residual: FloatArray, weight: FloatArray) -> FloatArray:
     size = xp.abs(residual)
     untied = xp.where(size > 0, weight, 0)
     return QUANTILE.best_constant(size, _SIZE_LEVEL, untied) / _NORMAL_SIZE
+
+
+def residual_share(leverage: FloatArray) -> FloatArray:
+    """1 - leverage, the share of its error that a residual shows. It is safe to divide by."""
+    return 1 - namespace(leverage).minimum(leverage, _MOST_CORRECTED)
 
 
 def scale_step(errors: FloatArray, weight: FloatArray, first: BoolArray | bool) -> FloatArray:

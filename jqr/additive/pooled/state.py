@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from jqr.additive.assembly import Structure
 from jqr.additive.pooled.model import PooledModel, Predictor
+from jqr.additive.pooled.scores import residual_share
 from jqr.additive.problem import Problem
 from jqr.core.dispatch import BoolArray, FloatArray, IntArray, namespace
 
-_MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WILD = 4.0  # When a basis is chosen, a residual counts as at most this many scales.
 
 
@@ -30,8 +30,7 @@ class Round(NamedTuple):
 
     def errors(self, power: float) -> FloatArray:
         """The residuals over their scales, and over this power of 1 - leverage."""
-        remainder = 1 - namespace(self).minimum(self.leverage, _MOST_CORRECTED)
-        return self.residual / (self.model.scale * remainder**power)
+        return self.residual / (self.model.scale * residual_share(self.leverage) ** power)
 
     def with_model(self, **changes: FloatArray | Predictor) -> "Round":
         return self._replace(model=PooledModel._make((self.model._asdict() | changes).values()))

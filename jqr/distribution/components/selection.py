@@ -13,8 +13,9 @@ import numpy as np
 from jqr.additive.pooled.errors import LOGITS, ErrorLaw, expit
 from jqr.additive.pooled.regression import Regressor
 from jqr.additive.pooled.roles import FEW_FOR_LOCATION, FEW_FOR_SPREAD, Roles
-from jqr.additive.pooled.scores import robust_scale, scale_step
+from jqr.additive.pooled.scores import residual_share, robust_scale, scale_step
 from jqr.additive.task import Task
+from jqr.core.arrays import effective_rows
 from jqr.core.control import update_if, while_loop
 from jqr.core.dispatch import FloatArray, IntArray, namespace
 from jqr.core.losses import QUANTILE
@@ -44,7 +45,6 @@ _LEAST_GAIN = 2.0  # In log likelihood: what a refinement must promise to be tri
 # A score that falls by this much for each row is no parabola, so its top is sought by sections.
 _STEEP, _GOLDEN = 0.1, 0.382
 _NATURAL_COST = 1.0  # Of an origin that is not estimated.
-_MOST_CORRECTED = 0.5  # The most leverage for which a residual is corrected.
 _WIDTH = 0.5  # Of the location's loss, in the spread of T(y). It bounds the pull of a wild value.
 _MOST_START = 3.0  # In log lambda. A stiffer start could miss detail.
 _NORMAL_ROWS = 20  # The rows that the normal law counts for.
@@ -86,12 +86,12 @@ def _log_likelihood(
         t, 0.5, width, start=start, log_ratio=log_ratios[0], leverages=True
     )
     location = of_location.fit(request, QUANTILE)
-    residual = (t - location.fitted) / (1 - xp.minimum(location.leverage, _MOST_CORRECTED))
+    residual = (t - location.fitted) / residual_share(location.leverage)
     size = robust_scale(residual, weight) + np.finfo(t.dtype).eps * width
     step = scale_step(residual / size, weight, first=True)
     scale = of_scale.fit(of_scale.mean_request(step, log_ratios[1]), QUANTILE)
     log_scale = problem.within_used(scale.fitted) + xp.log(size)
-    rows = weight.sum() ** 2 / (weight**2).sum()
+    rows = effective_rows(weight)
     each = problem.mean(xp.log(slope) - log_scale) - _entropy(
         residual / xp.exp(log_scale), weight, rows
     )

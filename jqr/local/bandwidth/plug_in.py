@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jqr.core.arrays import constant
+from jqr.core.arrays import constant, effective_rows
 from jqr.core.dispatch import FloatArray
 from jqr.core.losses import normal_density
 from jqr.core.parallel import each
@@ -51,7 +51,7 @@ def _asymptotic_optimum(
     between = scored[1:] & scored[:-1]
     integral = (between * jnp.diff(pilot.x) * (variance[1:] + variance[:-1]) / 2).sum()
     roughness = pilot.mean(scored * second_derivative**2)
-    rows = pilot.weight.sum() ** 2 / (pilot.weight**2).sum()
+    rows = effective_rows(pilot.weight)
     ratio = integral / (rows * roughness + jnp.finfo(roughness.dtype).tiny)
     best = canonical_bandwidth(kernel) * ratio**0.2
     # At the optimum, the squared bias is a quarter of the variance.
